@@ -1,0 +1,48 @@
+/* The one owner type: a pointer and its destroy callback, used by one thread at a time.
+ * Any function here that can wait must be called without the GIL. */
+#ifndef MXSHIM_CORE_OWNER_H_
+#define MXSHIM_CORE_OWNER_H_
+
+#include "mxshim/value.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* cdef */
+typedef struct MXShimOwner MXShimOwner;
+
+/* A library is an owner that never closes: entering it is what serialises its calls. */
+enum { MXSHIM_KIND_LIBRARY, MXSHIM_KIND_STATE, MXSHIM_NUM_KINDS };
+
+/* How many pointers of this kind have not been destroyed yet. */
+long mxshim_live_count(int kind);
+
+/* Closes every owner, newest first. From here on this thread's waits are bounded. */
+void mxshim_close_all(void);
+/* end cdef */
+
+/* NULL when out of memory; the pointer is then still the caller's. */
+MXShimOwner *mxshim_owner_new(int kind, void *pointer, MXShimDestroy destroy);
+
+/* Waits for this thread's turn, first come first served. A wait that could never end is refused.
+ * After MXSHIM_OK, `*pointer` stays valid until mxshim_owner_leave. */
+int mxshim_owner_enter(MXShimOwner *owner, void **pointer);
+void mxshim_owner_leave(MXShimOwner *owner);
+
+/* Refuses new calls, waits for the one in flight, and destroys the pointer. If that call is
+ * itself waiting for this thread, it destroys the pointer as it leaves. Returns the status of
+ * any failure that the destroy callback recorded. */
+int mxshim_owner_close(MXShimOwner *owner);
+int mxshim_owner_is_closed(MXShimOwner *owner);
+
+/* Closes, then gives up the owner itself. */
+int mxshim_owner_free(MXShimOwner *owner);
+
+/* Gives other threads a bounded time to come out of every library. */
+void mxshim_settle(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

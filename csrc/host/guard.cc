@@ -1,0 +1,51 @@
+#include "host/guard.h"
+
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <typeinfo>
+
+namespace mxshim {
+namespace {
+
+std::string describe_current_exception() {
+  const std::type_info *type = abi::__cxa_current_exception_type();
+  if (!type) return "an exception from another language";
+  std::unique_ptr<char, void (*)(void *)> readable(
+      abi::__cxa_demangle(type->name(), nullptr, nullptr, nullptr), std::free);
+  const std::string name = readable ? readable.get() : type->name();
+  try {
+    throw;
+  } catch (const std::exception &error) {
+    return name + ": " + error.what();
+  } catch (const std::string &text) {
+    return "std::string: " + text;
+  } catch (const char *text) {
+    return name + ": " + (text ? text : "");
+  } catch (int number) {
+    return name + ": " + std::to_string(number);
+  } catch (...) {
+    return name;
+  }
+}
+
+}  // namespace
+
+int fail_in_library(const MXShimLibrary &library, int status, int first_message) noexcept {
+  std::string detail;
+  try {
+    if (status == MXSHIM_THREW) detail = describe_current_exception() + '\n';
+    // The list only grows and each read leaks, so read just what this call added.
+    const int end = first_message < 0 ? first_message : library.entries._msgSize();
+    for (int index = first_message; index < end; index++) {
+      const char *text = nullptr;
+      library.entries._msgGet(index, &text);
+      if (text) detail.append(text).push_back('\n');
+    }
+  } catch (...) {
+    // The failure still stands, with the detail gathered so far.
+  }
+  return mxshim_fail(status, detail.c_str());
+}
+
+}  // namespace mxshim

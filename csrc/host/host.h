@@ -1,0 +1,119 @@
+/* The host side of the operator ABI. Every function that returns an int returns a status from
+ * core/status.h, lets no exception out, and must be called without the GIL.
+ *
+ * `attrs` is `num_attrs` pairs of NUL-terminated strings, back to back: key, value, key, value.
+ * `shapes` is each tensor's number of dimensions followed by those dimensions. */
+#ifndef MXSHIM_HOST_HOST_H_
+#define MXSHIM_HOST_HOST_H_
+
+#include "core/owner.h"
+#include "core/status.h"
+#include "mxshim/op_abi.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* cdef */
+#define MXSHIM_MAX_NDIM 32
+
+typedef struct {
+  MXShimEntries entries;
+  int abi;
+  MXShimOwner *turns;
+} MXShimLibrary;
+
+/* What _opRegGet says about one operator. */
+typedef struct {
+  const char **devices;
+  MXShimToken *tokens;
+  int count;
+} MXShimKernels;
+typedef struct {
+  const char *name;
+  int is_subgraph;
+  MXShimKernels forward, backward, create;
+  MXShimToken parse_attrs, infer_type, infer_storage, infer_shape, mutate_inputs;
+} MXShimRegistration;
+
+/* A library, with the options that it was loaded under. */
+typedef struct {
+  const MXShimLibrary *library;
+  int exclusive; /* one call at a time */
+  int zero_outputs;
+  size_t alignment;
+} MXShimHost;
+
+/* Loading. A library is never closed or freed. */
+int mxshim_dlopen(const char *path, void **handle);
+void *mxshim_dlsym(void *handle, const char *name);
+int mxshim_is_loaded(const char *path);
+int mxshim_detach_pages(uintptr_t start, size_t size, int protection);
+MXShimLibrary *mxshim_library_new(void);
+int mxshim_initialize(const MXShimLibrary *library, int mxnet_version);
+int mxshim_count(const MXShimLibrary *library, MXShimCount entry, int *count);
+int mxshim_get_op(const MXShimLibrary *library, int index, MXShimRegistration *op);
+int mxshim_get_pass(const MXShimLibrary *library, int index, const char **name);
+int mxshim_get_partitioner(const MXShimLibrary *library, int index, const char **name);
+
+/* Inference. `counts` receives the numbers of inputs and outputs. */
+int mxshim_parse_attrs(const MXShimHost *host, MXShimToken token, const char *attrs,
+                       int num_attrs, int *counts);
+/* `indices` receives up to `capacity` of them, and `*count` their number. */
+int mxshim_mutated_inputs(const MXShimHost *host, MXShimToken token, const char *attrs,
+                          int num_attrs, int *indices, int capacity, int *count);
+/* `codes` holds the inputs' codes, then the outputs', and is rewritten in place. */
+int mxshim_infer_codes(const MXShimHost *host, MXShimInferCodes entry, MXShimToken token,
+                       const char *attrs, int num_attrs, int *codes, int num_inputs,
+                       int num_outputs);
+/* `answer` receives its own length, then the shapes of inputs and outputs. */
+int mxshim_infer_shapes(const MXShimHost *host, MXShimToken token, const char *attrs,
+                        int num_attrs, const int64_t *shapes, int num_inputs, int num_outputs,
+                        int64_t *answer);
+
+enum { MXSHIM_IN_KERNEL, MXSHIM_IN_CREATOR, MXSHIM_IN_DESTRUCTOR };
+
+/* Everything about a call but its data. The arrays list inputs, then outputs. */
+enum { MXSHIM_STATELESS, MXSHIM_STATE_FORWARD, MXSHIM_STATE_BACKWARD };
+typedef struct {
+  MXShimHost host;
+  int num_inputs, num_outputs;
+  const int64_t **shapes;
+  int *ndims;
+} MXShimPlan;
+
+/* `token` is the kernel, or for a stateful operator its creator. Returns the plan's address for
+ * the vectorcall module to own, or 0 when out of memory. */
+uintptr_t mxshim_plan_new(const MXShimHost *host, int mode, MXShimToken token,
+                          const char *attrs, int num_attrs, const int64_t *shapes,
+                          const int *dtypes, int num_inputs, int num_outputs);
+
+/* Gives the calling thread MXNet's random streams for `seed`. */
+int mxshim_seed(uint32_t seed);
+
+/* The MXShimApi table, for the vectorcall module. */
+uintptr_t mxshim_api(void);
+/* end cdef */
+
+typedef struct {
+  void **data;           /* inputs, then outputs */
+  const size_t *to_zero; /* NULL, or the bytes to clear in each output once the call is certain */
+  int failed_in;         /* set when it is not the kernel that failed */
+} MXShimCall;
+
+/* The vectorcall module links nothing: it gets these pointers, so that C state exists once. */
+typedef struct {
+  /* With no `state`, a stateful plan makes one for this call alone. */
+  int (*invoke)(const MXShimPlan *plan, MXShimOwner *state, MXShimCall *call);
+  int (*create_state)(const MXShimPlan *plan, MXShimOwner **state);
+  void (*plan_free)(MXShimPlan *plan);
+  int (*owner_close)(MXShimOwner *owner);
+  int (*owner_is_closed)(MXShimOwner *owner);
+  int (*owner_free)(MXShimOwner *owner);
+  void (*settle)(void);
+} MXShimApi;
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,168 @@
+// Plans, states and the call itself.
+#include <alloca.h>
+
+#include <atomic>
+#include <memory>
+#include <numeric>
+
+#include "host/arguments.h"
+#include "host/guard.h"
+#include "host/random.h"
+#include "host/workspace.h"
+
+namespace mxshim {
+namespace {
+
+struct Plan : MXShimPlan {
+  Plan(const MXShimPlan &head, int mode, MXShimToken token, const char *packed_attrs,
+       int num_attrs, const int64_t *flat_shapes, const int *dtype_codes, int count)
+      : MXShimPlan(head), mode(mode), token(token), attrs(packed_attrs, num_attrs),
+        wide(flat_shapes, count), narrow(flat_shapes, mode == MXSHIM_STATE_FORWARD ? count : 0),
+        dtypes(dtype_codes, dtype_codes + count), devices(count, "cpu"), zeros(count) {
+    shapes = const_cast<const int64_t **>(wide.rows.data());
+    ndims = wide.ndims.data();
+  }
+
+  const int mode;
+  const MXShimToken token;
+  const Attrs attrs;
+  // The ABI takes these without const, but no library writes to them.
+  mutable Shapes<int64_t> wide;
+  mutable Shapes<unsigned> narrow;
+  mutable std::vector<int> dtypes;
+  mutable std::vector<const char *> devices;
+  mutable std::vector<int64_t> zeros;  // device 0, dense storage, and no sparse indices
+};
+
+struct State {
+  MXShimHost host;
+  void *instance = nullptr;
+};
+
+// Libraries cache on these, and nothing tells us whether an array has changed.
+std::atomic<size_t> next_version{1};
+
+int construct(const Plan &plan, State &state) {
+  const MXShimLibrary &library = *plan.host.library;
+  const Attrs &attrs = plan.attrs;
+  const int status = guarded(plan.host, [&] {
+    const MXShimCreateState create = library.entries._opCallCreateOpState;
+    if (library.abi == 7) {
+      return reinterpret_cast<MXShimCreateStateV7>(reinterpret_cast<void (*)()>(create))(
+          plan.token, attrs.keys(), attrs.values(), attrs.count, &state.instance);
+    }
+    return create(plan.token, attrs.keys(), attrs.values(), attrs.count, "cpu", 0,
+                  plan.narrow.rows.data(), plan.narrow.ndims.data(), plan.num_inputs,
+                  plan.dtypes.data(), &state.instance);
+  });
+  return status || state.instance ? status : mxshim_fail(MXSHIM_NULL_STATE, nullptr);
+}
+
+int destruct(const State &state) {
+  const MXShimLibrary &library = *state.host.library;
+  if (!library.entries._opCallDestroyOpState) return MXSHIM_OK;  // before ABI 11
+  Turn turn(state.host.exclusive ? library.turns : nullptr);
+  // After MXSHIM_DEADLOCK the library's holder is waiting on this thread, so nothing runs in it.
+  if (turn.status == MXSHIM_GAVE_UP) return MXSHIM_OK;
+  return catching(library, [&] {
+    library.entries._opCallDestroyOpState(state.instance);
+    return true;
+  });
+}
+
+void destroy_state(void *pointer) {
+  std::unique_ptr<State> state(static_cast<State *>(pointer));
+  destruct(*state);
+}
+
+int compute(const Plan &plan, void *instance, const MXShimCall &call) {
+  const int in = plan.num_inputs, out = plan.num_outputs;
+  auto *versions = static_cast<size_t *>(alloca((in + out) * sizeof(size_t)));
+  std::iota(versions, versions + in + out, next_version.fetch_add(in + out));
+  int64_t *lengths = plan.zeros.data();
+  int *zeros = reinterpret_cast<int *>(lengths);
+  void **nulls = reinterpret_cast<void **>(lengths);
+  StreamsLoan streams;
+  Workspace workspace(plan.host.alignment);
+
+  auto enter = [&](auto entry, auto... head) {
+    return entry(head..., plan.shapes, plan.ndims, call.data, plan.dtypes.data(), versions,
+                 plan.devices.data(), zeros, in,
+                 plan.shapes + in, plan.ndims + in, call.data + in, plan.dtypes.data() + in,
+                 versions + in, plan.devices.data(), zeros, out,
+                 Workspace::alloc_cpu, &workspace, Workspace::alloc_gpu, &workspace, nullptr,
+                 Workspace::alloc_sparse, &workspace, zeros, zeros, nulls, nulls, nulls, nulls,
+                 lengths, lengths, lengths, lengths, streams.get(), nullptr);
+  };
+  return workspace.explain(guarded(plan.host, [&] {
+    for (int i = 0; call.to_zero && i < out; i++) {
+      std::memset(call.data[in + i], 0, call.to_zero[i]);
+    }
+    const MXShimEntries &entries = plan.host.library->entries;
+    if (plan.mode == MXSHIM_STATELESS) {
+      const Attrs &attrs = plan.attrs;
+      return enter(entries._opCallFCompute, plan.token, attrs.keys(), attrs.values(), attrs.count);
+    }
+    return enter(entries._opCallFStatefulCompute, plan.mode == MXSHIM_STATE_FORWARD, instance);
+  }));
+}
+
+int compute_on_new_state(const Plan &plan, MXShimCall &call) {
+  State state{plan.host};
+  if (const int status = construct(plan, state)) {
+    call.failed_in = MXSHIM_IN_CREATOR;
+    return status;
+  }
+  const int computed = allocating([&] { return compute(plan, state.instance, call); });
+  const int destroyed = destruct(state);
+  if (!destroyed) return computed;
+  call.failed_in = MXSHIM_IN_DESTRUCTOR;
+  return destroyed;
+}
+
+int invoke(const MXShimPlan *head, MXShimOwner *owner, MXShimCall *call) {
+  const Plan &plan = *static_cast<const Plan *>(head);
+  if (plan.mode != MXSHIM_STATELESS && !owner) return compute_on_new_state(plan, *call);
+  Turn turn(owner);
+  if (turn.status) return mxshim_fail(turn.status, nullptr);
+  void *instance = owner ? static_cast<State *>(turn.pointer)->instance : nullptr;
+  return allocating([&] { return compute(plan, instance, *call); });
+}
+
+int create_state(const MXShimPlan *head, MXShimOwner **owner) {
+  return allocating([&] {
+    auto state = std::make_unique<State>(State{head->host});
+    if (const int status = construct(*static_cast<const Plan *>(head), *state)) return status;
+    *owner = mxshim_owner_new(MXSHIM_KIND_STATE, state.get(), destroy_state);
+    if (!*owner) {
+      destruct(*state);
+      throw std::bad_alloc();
+    }
+    state.release();
+    return +MXSHIM_OK;
+  });
+}
+
+void plan_free(MXShimPlan *plan) { delete static_cast<Plan *>(plan); }
+
+}  // namespace
+}  // namespace mxshim
+
+uintptr_t mxshim_plan_new(const MXShimHost *host, int mode, MXShimToken token,
+                          const char *attrs, int num_attrs, const int64_t *shapes,
+                          const int *dtypes, int num_inputs, int num_outputs) try {
+  MXShimPlan *plan = new mxshim::Plan({*host, num_inputs, num_outputs, nullptr, nullptr}, mode,
+                                      token, attrs, num_attrs, shapes, dtypes,
+                                      num_inputs + num_outputs);
+  return reinterpret_cast<uintptr_t>(plan);
+} catch (const std::bad_alloc &) {
+  return 0;
+}
+
+uintptr_t mxshim_api(void) {
+  static const MXShimApi api = {
+      mxshim::invoke,         mxshim::create_state, mxshim::plan_free, mxshim_owner_close,
+      mxshim_owner_is_closed, mxshim_owner_free,    mxshim_settle,
+  };
+  return reinterpret_cast<uintptr_t>(&api);
+}

@@ -1,0 +1,86 @@
+#include "host/random.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <random>
+
+#include "host/guard.h"
+
+namespace mxshim {
+
+struct Streams {
+  static constexpr unsigned kCount = 1024;
+
+  explicit Streams(uint32_t first_seed) { seed(first_seed); }
+  void seed(uint32_t first_seed) {
+    for (unsigned i = 0; i < kCount; i++) new (&states[i]) std::mt19937(first_seed + i);
+  }
+
+  union {  // so that no state is seeded twice on construction
+    std::mt19937 states[kCount];
+  };
+};
+
+namespace {
+
+// A set is 5 MB and takes milliseconds to seed, so unseeded threads borrow one for each call:
+// memory follows the number of calls at once, not the number of threads.
+std::atomic<Streams *> spare[256];
+
+thread_local Streams *seeded;
+pthread_key_t frees_seeded_at_thread_exit;
+
+void keep_for_thread(Streams *streams) {
+  pthread_setspecific(frees_seeded_at_thread_exit, seeded = streams);
+}
+
+Streams *borrow() {
+  for (auto &slot : spare) {
+    if (!slot.load(std::memory_order_relaxed)) continue;
+    if (Streams *streams = slot.exchange(nullptr)) return streams;
+  }
+  return new Streams(std::random_device{}());
+}
+
+// A child must not repeat what its parent draws next. A kernel that forked may still be using the
+// seeded set, so that one is left in place.
+void forget_in_child() {
+  for (auto &slot : spare) delete slot.exchange(nullptr);
+  keep_for_thread(nullptr);
+}
+
+__attribute__((constructor)) void set_up() {
+  pthread_key_create(&frees_seeded_at_thread_exit, [](void *streams) {
+    seeded = nullptr;
+    delete static_cast<Streams *>(streams);
+  });
+  pthread_atfork(nullptr, nullptr, forget_in_child);
+}
+
+}  // namespace
+
+StreamsLoan::StreamsLoan() : streams_(seeded), borrowed_(!streams_) {
+  if (borrowed_) streams_ = borrow();
+}
+
+StreamsLoan::~StreamsLoan() {
+  if (!borrowed_) return;
+  for (auto &slot : spare) {
+    Streams *empty = nullptr;
+    if (slot.compare_exchange_strong(empty, streams_)) return;
+  }
+  delete streams_;
+}
+
+}  // namespace mxshim
+
+int mxshim_seed(uint32_t seed) {
+  using namespace mxshim;
+  const uint32_t first_seed = 127 * seed;
+  return allocating([&] {
+    if (seeded) seeded->seed(first_seed);
+    else keep_for_thread(new Streams(first_seed));
+    return +MXSHIM_OK;
+  });
+}

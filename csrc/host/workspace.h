@@ -1,0 +1,69 @@
+// The memory that a running kernel may ask the host for.
+#ifndef MXSHIM_HOST_WORKSPACE_H_
+#define MXSHIM_HOST_WORKSPACE_H_
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <new>
+
+#include "host/host.h"
+
+namespace mxshim {
+
+// Each request gets its own block, and all are freed when the call ends. Kernels never check for
+// NULL, so a refusal unwinds the kernel instead.
+class Workspace {
+ public:
+  explicit Workspace(size_t alignment) : alignment_(std::max(alignment, sizeof(Block))) {}
+  Workspace(const Workspace &) = delete;
+  ~Workspace() {
+    for (Block *block = blocks_.load(), *next; block; block = next) {
+      next = block->next;
+      std::free(block);
+    }
+  }
+
+  static void *alloc_cpu(void *context, int size) {
+    auto &self = *static_cast<Workspace *>(context);
+    if (size < 0) self.refuse(MXSHIM_NEGATIVE_WORKSPACE, "%d", size);
+    void *memory;
+    if (posix_memalign(&memory, self.alignment_, self.alignment_ + size)) {
+      self.refuse(MXSHIM_NO_WORKSPACE, "%d", size);
+    }
+    auto *block = static_cast<Block *>(memory);
+    block->next = self.blocks_.exchange(block);  // a kernel's own threads may ask at once
+    return static_cast<char *>(memory) + self.alignment_;
+  }
+  static void *alloc_gpu(void *context, int size) {
+    static_cast<Workspace *>(context)->refuse(MXSHIM_NOT_OFFERED, "alloc_gpu(%d)", size);
+  }
+  static void alloc_sparse(void *context, int output, int, int, void **, int64_t **, int64_t **) {
+    static_cast<Workspace *>(context)->refuse(MXSHIM_NOT_OFFERED, "alloc_sparse(%d)", output);
+  }
+
+  // If a call failed after a refusal, the refusal is the cause.
+  int explain(int status) const {
+    return status && refusal_ ? mxshim_fail(refusal_, detail_) : status;
+  }
+
+ private:
+  struct Block {
+    Block *next;
+  };
+
+  [[noreturn]] void refuse(int status, const char *format, int number) {
+    refusal_ = status;
+    std::snprintf(detail_, sizeof detail_, format, number);
+    throw std::bad_alloc();
+  }
+
+  const size_t alignment_;
+  std::atomic<Block *> blocks_{nullptr};
+  int refusal_ = MXSHIM_OK;
+  char detail_[32];
+};
+
+}  // namespace mxshim
+#endif

@@ -1,0 +1,96 @@
+/* The base of every callable operator and state: find the plan for a call's signature and replay
+ * it, or hand the call to `self._miss(key, args, kwargs)`. */
+#include "python/fastcall.h"
+
+#include <stddef.h>
+
+typedef struct {
+  PyObject_HEAD
+  vectorcallfunc vectorcall;
+  PyObject *plans;          /* {signature bytes: Plan}, which Python fills and bounds */
+  unsigned long long scope; /* tells apart the dispatchers that share `plans` */
+  Owner *state;
+  PyObject *last_key, *last_plan; /* the latest hit, which is found without hashing */
+} Dispatcher;
+
+static PyObject *miss(Dispatcher *self, PyObject *key, PyObject *const *args,
+                      Py_ssize_t num_positional, PyObject *keywords) {
+  PyObject *positional = tuple_of(args, num_positional), *named = PyDict_New(), *result = NULL;
+  bool ok = positional && named;
+  for (Py_ssize_t i = 0; ok && keywords && i < PyTuple_GET_SIZE(keywords); i++) {
+    ok = !PyDict_SetItem(named, PyTuple_GET_ITEM(keywords, i), args[num_positional + i]);
+  }
+  static PyObject *name;
+  if (ok && (name || (name = PyUnicode_InternFromString("_miss")))) {
+    result = PyObject_CallMethodObjArgs((PyObject *)self, name, key, positional, named, NULL);
+  }
+  Py_XDECREF(positional);
+  Py_XDECREF(named);
+  return result;
+}
+
+static PyObject *dispatch(PyObject *object, PyObject *const *args, size_t flagged_count,
+                          PyObject *keywords) {
+  Dispatcher *self = (Dispatcher *)object;
+  const Py_ssize_t num_positional = PyVectorcall_NARGS(flagged_count);
+  Signature signature;
+  if (!signature_read(&signature, self->scope, args, num_positional, keywords)) {
+    return miss(self, Py_None, args, num_positional, keywords);
+  }
+  const Py_ssize_t size = signature.length * sizeof *signature.words;
+  if (!self->last_key || PyBytes_GET_SIZE(self->last_key) != size ||
+      memcmp(PyBytes_AS_STRING(self->last_key), signature.words, size)) {
+    PyObject *key = PyBytes_FromStringAndSize((const char *)signature.words, size);
+    if (!key) return NULL;
+    PyObject *plan = PyDict_GetItem(self->plans, key);
+    if (!plan || !PyObject_TypeCheck(plan, &PlanType)) {
+      PyObject *result = miss(self, key, args, num_positional, keywords);
+      Py_DECREF(key);
+      return result;
+    }
+    Py_XSETREF(self->last_key, key);
+    Py_XSETREF(self->last_plan, Py_NewRef(plan));
+  }
+  PyObject *plan = Py_NewRef(self->last_plan); /* another thread may replace it during the call */
+  PyObject *result = plan_replay(plan, self->state, signature.arrays, signature.num_arrays);
+  Py_DECREF(plan);
+  return result;
+}
+
+static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+  PyObject *plans;
+  unsigned long long scope;
+  Owner *state;
+  if (!PyArg_ParseTuple(args, "O!KO&", &PyDict_Type, &plans, &scope, owner_or_none, &state)) {
+    return NULL;
+  }
+  /* Before Python 3.12, a class statement does not inherit this flag. */
+  if (type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+  Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
+  if (!self) return NULL;
+  self->vectorcall = dispatch;
+  self->plans = Py_NewRef(plans);
+  self->scope = scope;
+  self->state = (Owner *)Py_XNewRef(state);
+  return (PyObject *)self;
+}
+
+static void dispatcher_dealloc(PyObject *object) {
+  Dispatcher *self = (Dispatcher *)object;
+  Py_XDECREF(self->state);
+  Py_XDECREF(self->plans);
+  Py_XDECREF(self->last_key);
+  Py_XDECREF(self->last_plan);
+  Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject DispatcherType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "mxshim._fastcall.Dispatcher",
+    .tp_basicsize = sizeof(Dispatcher),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(Dispatcher, vectorcall),
+    .tp_call = PyVectorcall_Call,
+    .tp_new = dispatcher_new,
+    .tp_dealloc = dispatcher_dealloc,
+};

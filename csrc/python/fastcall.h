@@ -1,0 +1,53 @@
+/* What the files of the vectorcall module share. */
+#ifndef MXSHIM_PYTHON_FASTCALL_H_
+#define MXSHIM_PYTHON_FASTCALL_H_
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_23_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL mxshim_numpy_api
+#ifndef MXSHIM_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "host/host.h"
+
+extern const MXShimApi *api;
+extern PyTypeObject OwnerType, PlanType, DispatcherType;
+
+/* Has Python raise the error for `status`, through `subject._fail(status, failed_in)`. */
+PyObject *raise_status(PyObject *subject, int status, int failed_in);
+
+/* owner.c */
+typedef struct {
+  PyObject_HEAD
+  MXShimOwner *native;
+  PyObject *maker; /* what it depends on, and what words its errors */
+} Owner;
+PyObject *owner_wrap(MXShimOwner *native, PyObject *maker);
+/* An "O&" converter from an Owner, or from None to NULL. */
+int owner_or_none(PyObject *object, void *owner);
+
+/* signature.c: a call's arguments, less their data, as words that can be compared. */
+enum { SIGNATURE_WORDS = 512 };
+typedef struct {
+  size_t length;
+  Py_ssize_t num_arrays;
+  uint64_t words[SIGNATURE_WORDS];
+  PyObject *arrays[SIGNATURE_WORDS / 2]; /* borrowed, in the order met */
+} Signature;
+/* False if it is too long, or holds anything whose meaning its bits do not settle. */
+bool signature_read(Signature *signature, uint64_t scope, PyObject *const *args,
+                    Py_ssize_t num_positional, PyObject *keywords);
+
+/* plan.c: `arrays` is the inputs, then all of the outputs or none. */
+PyObject *plan_replay(PyObject *plan, Owner *state, PyObject *const *arrays, Py_ssize_t count);
+PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_t alignment,
+                    bool zero);
+PyObject *tuple_of(PyObject *const *items, Py_ssize_t count);
+
+#endif

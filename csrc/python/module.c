@@ -1,0 +1,41 @@
+/* The vectorcall module, mxshim._fastcall. */
+#define MXSHIM_IMPORTS_NUMPY
+#include "python/fastcall.h"
+
+const MXShimApi *api;
+
+PyObject *raise_status(PyObject *subject, int status, int failed_in) {
+  Py_XDECREF(PyObject_CallMethod(subject, "_fail", "ii", status, failed_in));
+  return NULL;
+}
+
+PyObject *tuple_of(PyObject *const *items, Py_ssize_t count) {
+  PyObject *tuple = PyTuple_New(count);
+  for (Py_ssize_t i = 0; tuple && i < count; i++) PyTuple_SET_ITEM(tuple, i, Py_NewRef(items[i]));
+  return tuple;
+}
+
+static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *address) {
+  if (api) Py_RETURN_NONE;
+  if (!(api = PyLong_AsVoidPtr(address))) return NULL;
+  /* Daemon threads should be out of their kernels before the libraries' statics are destroyed. */
+  Py_AtExit(api->settle);
+  Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"bind", bind, METH_O, "Take the address of the C shim's table of functions."},
+    {0},
+};
+
+PyMODINIT_FUNC PyInit__fastcall(void) {
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "mxshim._fastcall",
+                                   .m_size = -1, .m_methods = functions};
+  import_array();
+  PyObject *module = PyModule_Create(&definition);
+  if (module && (PyModule_AddType(module, &OwnerType) || PyModule_AddType(module, &PlanType) ||
+                 PyModule_AddType(module, &DispatcherType))) {
+    Py_CLEAR(module);
+  }
+  return module;
+}

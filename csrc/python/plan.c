@@ -1,0 +1,186 @@
+/* Replaying a plan on NumPy arrays whose shapes and dtypes are known to match it. Arrays that a
+ * kernel cannot use where they lie go to `self._stage(state, arrays, unfit)`. */
+#include "python/fastcall.h"
+
+typedef struct {
+  PyObject_HEAD
+  MXShimPlan *native;
+  PyObject *out_dtypes; /* a tuple */
+  PyObject *mutated;    /* bytes: for each input, whether the kernel writes to it */
+} Plan;
+
+static bool is_aligned(PyArrayObject *array, size_t alignment) {
+  return ((uintptr_t)PyArray_DATA(array) & (alignment - 1)) == 0;
+}
+
+static size_t size_in_bytes(PyArray_Descr *dtype, int ndim, const npy_intp *shape) {
+  size_t size = PyDataType_ELSIZE(dtype);
+  for (int i = 0; i < ndim; i++) size *= shape[i];
+  return size;
+}
+
+PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_t alignment,
+                    bool zero) {
+  if (alignment <= _Alignof(max_align_t)) { /* what NumPy's default allocator gives */
+    Py_INCREF(dtype);
+    PyObject *array = zero ? PyArray_Zeros(ndim, shape, dtype, 0)
+                           : PyArray_SimpleNewFromDescr(ndim, shape, dtype);
+    if (!array || is_aligned((PyArrayObject *)array, alignment)) return array;
+    Py_DECREF(array);
+  }
+  npy_intp size = size_in_bytes(dtype, ndim, shape) + alignment;
+  PyObject *block = zero ? PyArray_ZEROS(1, &size, NPY_UINT8, 0)
+                         : PyArray_EMPTY(1, &size, NPY_UINT8, 0);
+  if (!block) return NULL;
+  char *data = PyArray_DATA((PyArrayObject *)block);
+  data += -(uintptr_t)data & (alignment - 1);
+  Py_INCREF(dtype);
+  PyObject *array =
+      PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, NULL, data, NPY_ARRAY_CARRAY, NULL);
+  if (!array) Py_DECREF(block);
+  else if (PyArray_SetBaseObject((PyArrayObject *)array, block)) Py_CLEAR(array);
+  return array;
+}
+
+static size_t bytes_of(PyArrayObject *array) {
+  return size_in_bytes(PyArray_DESCR(array), PyArray_NDIM(array), PyArray_DIMS(array));
+}
+
+static bool has_kernel_layout(PyArrayObject *array, size_t alignment) {
+  return PyArray_ISCARRAY_RO(array) && is_aligned(array, alignment); /* native-endian, too */
+}
+
+/* Whether the kernel can be given array `index` itself. Arrays of another layout are replaced by
+ * copies, so only those of the kernel's layout can get in each other's way. */
+static inline bool fits(const Plan *self, PyObject *const *objects, Py_ssize_t count,
+                        Py_ssize_t index) {
+  PyArrayObject *const *arrays = (PyArrayObject *const *)objects, *array = arrays[index];
+  const size_t alignment = self->native->host.alignment;
+  if (!has_kernel_layout(array, alignment)) return false;
+  if (index < self->native->num_inputs && !PyBytes_AS_STRING(self->mutated)[index]) return true;
+  if (!PyArray_ISWRITEABLE(array)) return false;
+  const uintptr_t start = (uintptr_t)PyArray_DATA(array), end = start + bytes_of(array);
+  for (Py_ssize_t i = 0; i < count; i++) {
+    const uintptr_t other = (uintptr_t)PyArray_DATA(arrays[i]);
+    if (i != index && other < end && start < other + bytes_of(arrays[i]) &&
+        has_kernel_layout(arrays[i], alignment)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+static PyObject *stage(Plan *self, Owner *state, PyObject *const *arrays, Py_ssize_t count) {
+  char unfit[count];
+  for (Py_ssize_t i = 0; i < count; i++) unfit[i] = !fits(self, arrays, count, i);
+  return PyObject_CallMethod((PyObject *)self, "_stage", "ONy#",
+                             state ? (PyObject *)state : Py_None, tuple_of(arrays, count), unfit,
+                             count);
+}
+
+PyObject *plan_replay(PyObject *object, Owner *state, PyObject *const *given, Py_ssize_t count) {
+  Plan *self = (Plan *)object;
+  const MXShimPlan *plan = self->native;
+  const int in = plan->num_inputs, out = plan->num_outputs;
+  for (Py_ssize_t i = 0; i < count; i++) {
+    if (!fits(self, given, count, i)) return stage(self, state, given, count);
+  }
+
+  PyObject *outputs[out + 1], *result = NULL;
+  void *data[in + out + 1];
+  size_t sizes[out + 1];
+  const bool allocate = count == in, zero = plan->host.zero_outputs;
+  for (int i = 0; i < in; i++) data[i] = PyArray_DATA((PyArrayObject *)given[i]);
+  int ready = 0;
+  for (; ready < out; ready++) {
+    const int i = in + ready;
+    outputs[ready] =
+        allocate ? array_new((PyArray_Descr *)PyTuple_GET_ITEM(self->out_dtypes, ready),
+                             plan->ndims[i], plan->shapes[i], plan->host.alignment, zero)
+                 : Py_NewRef(given[i]);
+    if (!outputs[ready]) goto release;
+    data[i] = PyArray_DATA((PyArrayObject *)outputs[ready]);
+    if (!allocate) sizes[ready] = bytes_of((PyArrayObject *)outputs[ready]);
+  }
+
+  MXShimCall call = {.data = data, .to_zero = zero && !allocate ? sizes : NULL};
+  int status;
+  Py_BEGIN_ALLOW_THREADS
+  status = api->invoke(plan, state ? state->native : NULL, &call);
+  Py_END_ALLOW_THREADS
+  if (status) raise_status(object, status, call.failed_in);
+  else if (out == 1) return outputs[0];
+  else result = tuple_of(outputs, out);
+release:
+  while (ready) Py_DECREF(outputs[--ready]);
+  return result;
+}
+
+static PyObject *plan_run(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+  const MXShimPlan *plan = ((Plan *)self)->native;
+  const Py_ssize_t extra = count - 1 - plan->num_inputs;
+  bool ok = extra == 0 || extra == plan->num_outputs;
+  for (Py_ssize_t i = 1; ok && i < count; i++) ok = PyArray_Check(args[i]);
+  Owner *state;
+  if (!(ok ? owner_or_none(args[0], &state) : PyErr_BadArgument())) return NULL;
+  return plan_replay(self, state, args + 1, count - 1);
+}
+
+static PyObject *plan_empty_like(PyObject *self, PyObject *object) {
+  if (!PyArray_Check(object)) return PyErr_BadArgument(), NULL;
+  PyArrayObject *array = (PyArrayObject *)object;
+  PyArray_Descr *dtype = PyArray_DescrFromType(PyArray_TYPE(array));
+  if (!dtype) return NULL;
+  PyObject *result = array_new(dtype, PyArray_NDIM(array), PyArray_DIMS(array),
+                               ((Plan *)self)->native->host.alignment, false);
+  Py_DECREF(dtype);
+  return result;
+}
+
+static PyObject *plan_create_state(PyObject *self, PyObject *Py_UNUSED(arguments)) {
+  MXShimOwner *state;
+  int status;
+  Py_BEGIN_ALLOW_THREADS
+  status = api->create_state(((Plan *)self)->native, &state);
+  Py_END_ALLOW_THREADS
+  return status ? raise_status(self, status, MXSHIM_IN_CREATOR) : owner_wrap(state, self);
+}
+
+static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+  unsigned long long address;
+  PyObject *out_dtypes, *mutated;
+  if (!PyArg_ParseTuple(args, "KO!S", &address, &PyTuple_Type, &out_dtypes, &mutated)) return NULL;
+  if (!address) return PyErr_NoMemory();
+  Plan *self = (Plan *)type->tp_alloc(type, 0);
+  if (!self) {
+    api->plan_free((MXShimPlan *)address);
+    return NULL;
+  }
+  self->native = (MXShimPlan *)address;
+  self->out_dtypes = Py_NewRef(out_dtypes);
+  self->mutated = Py_NewRef(mutated);
+  return (PyObject *)self;
+}
+
+static void plan_dealloc(PyObject *object) {
+  Plan *self = (Plan *)object;
+  api->plan_free(self->native);
+  Py_DECREF(self->out_dtypes);
+  Py_DECREF(self->mutated);
+  Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject PlanType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "mxshim._fastcall.Plan",
+    .tp_basicsize = sizeof(Plan),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = plan_new,
+    .tp_dealloc = plan_dealloc,
+    .tp_methods = (PyMethodDef[]){
+        {"run", (PyCFunction)(void (*)(void))plan_run, METH_FASTCALL, NULL},
+        {"empty_like", plan_empty_like, METH_O, NULL},
+        {"create_state", plan_create_state, METH_NOARGS, NULL},
+        {0},
+    },
+};

@@ -1,0 +1,45 @@
+"""Run MXNet custom-operator libraries without MXNet."""
+
+from typing import TYPE_CHECKING
+
+from mxshim import abi
+from mxshim.abi import get_include
+from mxshim.errors import BuildError, Error, LoadError, OpError
+from mxshim.handle import live_objects
+from mxshim.host.library import Library, load
+from mxshim.host.op import Op
+from mxshim.host.random import seed
+from mxshim.host.state import State
+from mxshim.tensor import TensorSpec
+
+__all__ = [
+    "BuildError",
+    "Error",
+    "Library",
+    "LoadError",
+    "Op",
+    "OpError",
+    "State",
+    "TensorSpec",
+    "abi",
+    "build",
+    "get_include",
+    "live_objects",
+    "load",
+    "seed",
+]
+
+if TYPE_CHECKING:
+    from mxshim.host.compiler import build
+else:
+
+    def __getattr__(name: str) -> object:
+        # Building needs subprocess, tempfile and zipfile, which would double the import time.
+        if name == "build":
+            from mxshim.host.compiler import build
+
+            return build
+        raise AttributeError(f"module 'mxshim' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from mxshim.cli import main
+
+sys.exit(main())

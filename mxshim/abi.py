@@ -1,0 +1,19 @@
+"""The raw C interface, as cffi's `ffi` and `lib`.
+
+`ffi` knows every type in the public headers, and `lib` holds the shim's C functions. Nothing here
+checks its arguments. docs/c-abi.md describes both.
+"""
+
+import os
+
+from mxshim import _fastcall
+from mxshim._native import ffi, lib
+
+__all__ = ["ffi", "get_include", "lib"]
+
+_fastcall.bind(lib.mxshim_api())
+
+
+def get_include() -> str:
+    """Return the directory to pass to a compiler's `-I` for `#include <mxshim/...>`."""
+    return os.path.join(os.path.dirname(__file__), "include")

@@ -1,0 +1,72 @@
+"""List a library's ABI version, operators, passes and partitioners."""
+
+import argparse
+import contextlib
+import ctypes
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from mxshim.host.library import Library, load
+
+_COLUMNS = ("name", "devices", "backward", "state", "sparse", "subgraph")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("library", metavar="LIB")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument(
+        "--mxnet-version", type=int, metavar="N", help="the number to pass to `initialize`"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with _library_output_to_stderr():
+        library = load(arguments.library, mxnet_version=arguments.mxnet_version)
+    summary = _summarise(library)
+    print(json.dumps(summary, indent=2) if arguments.json else _tabulate(summary))
+
+
+@contextlib.contextmanager
+def _library_output_to_stderr() -> Iterator[None]:
+    """Most libraries greet on standard output from `initialize`, which would spoil the JSON."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def _summarise(library: Library) -> dict[str, Any]:
+    rows = [
+        (op.name, op.devices, op.has_backward, op.is_stateful, op.infers_storage, op.is_subgraph)
+        for _, op in sorted(library.ops.items())
+    ]
+    return {
+        "path": str(library.path),
+        "abi": library.abi_version,
+        "operators": [dict(zip(_COLUMNS, row, strict=True)) for row in rows],
+        "passes": list(library.passes),
+        "partitioners": list(library.partitioners),
+    }
+
+
+def _tabulate(summary: dict[str, Any]) -> str:
+    rows = [["operator", *_COLUMNS[1:]]]
+    rows += [[_cell(value) for value in op.values()] for op in summary["operators"]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lists = [f"{kind}: {', '.join(summary[kind]) or 'none'}" for kind in ("passes", "partitioners")]
+    return "\n".join([f"{summary['path']}: ABI {summary['abi']}", "", *table, "", *lists])
+
+
+def _cell(value: str | tuple[str, ...] | bool | None) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, tuple):
+        return ",".join(value) or "none"
+    return {True: "yes", False: "no", None: "unknown"}[value]

@@ -1,0 +1,1 @@
+"""The host: loads operator libraries and calls them, as MXNet did."""

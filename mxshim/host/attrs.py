@@ -1,0 +1,77 @@
+"""Attributes as a library receives them: the text that MXNet, on NumPy 1, made of each value."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+# Each name and each value in UTF-8 with a NUL after it, and the number of attributes.
+Attrs = tuple[bytes, int]
+NO_ATTRS: Attrs = (b"", 0)
+
+_PLAIN = frozenset({int, float, bool, type(None)})
+
+
+def pack(op_name: str, keywords: dict[str, Any]) -> Attrs:
+    """Spell a call's keywords, those inside its `attrs=` included."""
+    if "attrs" in keywords:
+        keywords = _merged(op_name, keywords)
+    if not keywords:
+        return NO_ATTRS
+    packed = []
+    for name, value in keywords.items():
+        try:
+            text = str(value) if type(value) in _PLAIN else _spell(value, nested=False)
+            if "\0" in text or "\0" in name:
+                raise ValueError("it holds a NUL character, which would cut it short")
+            packed.append(f"{name}\0{text}\0".encode(errors="surrogateescape"))
+        except TypeError as error:
+            raise TypeError(f"{op_name}: attribute {name!r}: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{op_name}: attribute {name!r}: {error}") from None
+    return b"".join(packed), len(packed)
+
+
+def _merged(op_name: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(keywords)
+    extra = merged.pop("attrs")
+    if extra is None:
+        return merged
+    if not isinstance(extra, Mapping) or not all(isinstance(name, str) for name in extra):
+        raise TypeError(f"{op_name}: attrs= must map names (str) to values")
+    if twice := merged.keys() & extra.keys():
+        raise TypeError(f"{op_name}: attribute {min(twice)!r} is both a keyword and in attrs=")
+    return {**merged, **extra}
+
+
+def _spell(value: Any, nested: bool) -> str:
+    if isinstance(value, str):
+        return repr(str(value)) if nested else str(value)
+    if isinstance(value, np.floating):
+        return _spell_float(value)
+    if isinstance(value, np.generic):
+        return str(value)
+    if isinstance(value, tuple | list):
+        items = ", ".join([_spell(item, nested=True) for item in value])
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
+    if isinstance(value, dict):
+        pairs = (f"{_spell(k, nested=True)}: {_spell(v, nested=True)}" for k, v in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, type) and issubclass(value, np.generic | int | float):
+        return np.dtype(value).name
+    if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):
+        raise TypeError(
+            "an array cannot be an attribute; pass inputs by position, or use its .tolist()"
+        )
+    return repr(value) if nested else str(value)
+
+
+def _spell_float(value: np.floating[Any]) -> str:
+    # NumPy 2.3 began to print float32(1e7) as 1e+07, which std::stoi reads as 1.
+    if value == 0 or 1e-4 <= abs(float(value)) < 1e16:
+        return np.format_float_positional(value, trim="0")
+    return np.format_float_scientific(value, trim="-")

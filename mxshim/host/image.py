@@ -1,0 +1,160 @@
+"""Getting a shared library's file into the process, once for each distinct file."""
+
+import hashlib
+import mmap
+import os
+import re
+import stat
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mxshim.abi import ffi, lib
+from mxshim.errors import LoadError
+from mxshim.status import take_cause
+
+_NEEDS_LIBMXNET = (
+    "it is an NNVM extension, which registers operators inside libmxnet and cannot run without "
+    "it; only libraries written against lib_api.h can"
+)
+_PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
+
+
+class Image(NamedTuple):
+    handle: Any
+    digest: bytes
+    # The loader knows a file by its inode number, which this keeps from being reused.
+    pin: mmap.mmap
+
+    def symbol(self, name: str) -> Any:
+        return lib.mxshim_dlsym(self.handle, name.encode())
+
+
+_images: dict[tuple[int, int], Image] = {}
+_names_used: set[str] = set()
+# Why a file's constructors failed. The loader would hand it out again as if they had finished.
+_half_loaded: dict[tuple[int, int], str] = {}
+
+
+def refusal(path: Path, cause: str) -> LoadError:
+    return LoadError(f"cannot load {path}: {cause}")
+
+
+def open_image(path: Path) -> Image:
+    """Open the library at the absolute `path`. One thread at a time may call this."""
+    identity, content = _map(path)
+    digest = hashlib.sha256(content).digest()
+    if identity in _half_loaded:
+        raise refusal(path, _half_loaded[identity])
+    if identity not in _images:
+        _check_whole(path, content)
+        _images[identity] = Image(_dlopen(path, identity, content), digest, content)
+    elif _images[identity].digest != digest:
+        raise refusal(
+            path,
+            "it was overwritten in place after this process loaded it, so the system would keep "
+            "running the old code; remove it and copy it again, or move the new file over it",
+        )
+    return _images[identity]
+
+
+def explain_no_entry_points(image: Image) -> str:
+    if image.pin.find(b"_ZN4nnvm") >= 0:
+        return _NEEDS_LIBMXNET
+    if image.symbol("initialize") and not image.symbol("_opRegSize"):
+        return (
+            "it has `initialize` but none of MXNet's other entry points; it was probably built "
+            "without MXNet's lib_api.cc, which `mxshim build` links in"
+        )
+    return "it has no MXNet entry points (`_opVersion` is missing), so it is no operator library"
+
+
+def _map(path: Path) -> tuple[tuple[int, int], mmap.mmap]:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise refusal(path, "it is not a regular file")
+        with path.open("rb") as file:
+            if file.read(4) != b"\x7fELF":
+                raise refusal(path, "it is not a Linux shared library (no ELF header)")
+            status = os.fstat(file.fileno())
+            return (status.st_dev, status.st_ino), mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    except LoadError:
+        raise
+    except OSError as error:
+        raise refusal(path, error.strerror or str(error)) from error
+
+
+def _check_whole(path: Path, content: mmap.mmap) -> None:
+    """Refuse a file that ends before its segments do: dlopen would die of SIGBUS."""
+    if content[4:6] != b"\x02\x01":
+        raise refusal(path, "it was not built for a 64-bit little-endian machine")
+    try:
+        table, stride, count = struct.unpack_from("<32xQ14xHH", content)
+        segments = [
+            struct.unpack_from("<8xQ16xQ", content, table + i * stride) for i in range(count)
+        ]
+        whole = all(offset + size <= len(content) for offset, size in segments)
+    except (struct.error, OverflowError):
+        whole = False
+    if not whole:
+        raise refusal(path, f"it is truncated, at {len(content)} bytes")
+
+
+def _dlopen(path: Path, identity: tuple[int, int], content: mmap.mmap) -> Any:
+    if token := re.search(r"\$\{?(ORIGIN|LIB|PLATFORM)\b", str(path)):
+        raise refusal(path, f"the system's loader would expand ${token[1]} in its path; rename it")
+    # The loader answers a name that it has seen with the old code, even if the file was replaced.
+    # Another spelling of the same directory makes it look again, and keeps $ORIGIN right.
+    directory = f"{path.parent}/."
+    while (name := f"{directory}/{path.name}") in _names_used:
+        directory += "/."
+    was_loaded = lib.mxshim_is_loaded(os.fsencode(name))
+    threads = set(os.listdir("/proc/self/task"))
+    handle = ffi.new("void **")
+    status = lib.mxshim_dlopen(os.fsencode(name), handle)
+    if status != lib.MXSHIM_FAILED:
+        _names_used.add(name)
+    if status:
+        cause = _explain_dlopen(status, name, content)
+        if status == lib.MXSHIM_THREW:
+            _half_loaded[identity] = cause
+        raise refusal(path, cause)
+    # Pages can only be swapped while no other thread might be writing to them.
+    if not was_loaded and threads.issuperset(os.listdir("/proc/self/task")):
+        _detach_from_file(lib.mxshim_dlsym(handle[0], b"initialize"))
+    return handle[0]
+
+
+def _explain_dlopen(status: int, name: str, content: mmap.mmap) -> str:
+    cause = take_cause(status)[1].removeprefix(f"{name}: ")
+    if status == lib.MXSHIM_THREW:
+        return (
+            f"while registering its operators, {cause}\nThe exception left the system's loader "
+            "locked to this thread: restart the process before other threads load any library"
+        )
+    if "_ZN4nnvm" in cause or ("libmxnet" in cause and content.find(b"_ZN4nnvm") >= 0):
+        return f"{_NEEDS_LIBMXNET} ({cause})"
+    if re.search(r"undefined symbol: _Z\w*5mxnet3ext", cause):
+        return f"it was built without MXNet's lib_api.cc, which `mxshim build` links in ({cause})"
+    if cause.startswith("cannot open shared object file: No such"):  # said of a file just read
+        return "it was built for another kind of processor"
+    if ": cannot open shared object file" in cause:
+        return f"a library that it depends on is missing; LD_LIBRARY_PATH can locate it ({cause})"
+    return cause
+
+
+def _detach_from_file(symbol: Any) -> None:
+    """Give the library that holds `symbol` its own pages, so that `cp` over it crashes nothing."""
+    address = int(ffi.cast("uintptr_t", symbol))
+    pattern = re.compile(r"^(\w+)-(\w+) (\S+) \w+ (\S+ [1-9]\d*)", re.MULTILINE)
+    regions = [
+        (int(start, 16), int(end, 16), access, file)
+        for start, end, access, file in pattern.findall(Path("/proc/self/maps").read_text("latin1"))
+        if access.startswith("r") and access.endswith("p")
+    ]
+    wanted = {file for start, end, _, file in regions if start <= address < end}
+    for start, end, access, file in regions:
+        if file in wanted:
+            # Where the system forbids this, the pages stay as dlopen left them.
+            protection = sum(_PROTECTIONS.get(letter, 0) for letter in access)
+            lib.mxshim_detach_pages(start, end - start, protection)

@@ -1,0 +1,171 @@
+"""Asking a library what a call would produce, and checking the answers."""
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+from mxshim.abi import ffi, lib
+from mxshim.dtype import CODE_OF_DTYPE, DTYPE_OF_CODE, SUPPORTED
+from mxshim.errors import OpError
+from mxshim.host.attrs import Attrs
+from mxshim.host.registry import Registration
+from mxshim.status import take_error
+from mxshim.tensor import Shape, Spec, describe
+
+MAX_TENSORS = 4096
+MAX_NDIM: int = lib.MXSHIM_MAX_NDIM
+MAX_DIMENSION = 2**32 - 1  # inference holds dimensions as `unsigned`
+_DENSE, _UNSET = 0, -1
+
+_INTS, _INT64S = ffi.typeof("int[]"), ffi.typeof("int64_t[]")
+
+
+class Arity(NamedTuple):
+    num_outputs: int
+    mutated: bytes  # a flag for each input
+
+
+def call_context(op_name: str, phase: str, attrs: Attrs, inputs: tuple[Spec, ...]) -> str:
+    """Spell what failed, as in `scale(float32[4], factor=2.0) failed in forward`."""
+    texts = attrs[0].decode(errors="replace").split("\0")
+    pairs = [f"{name}={text:.60}" for name, text in zip(texts[::2], texts[1::2], strict=False)]
+    return f"{op_name}({', '.join(filter(None, [describe(inputs), *pairs]))}) failed in {phase}"
+
+
+class Inference:
+    """The questions about one call, and its tensors in the flat form that C takes."""
+
+    __slots__ = ("attrs", "codes", "flat_shapes", "host", "inputs", "name", "op")
+
+    def __init__(
+        self, host: Any, registration: Registration, attrs: Attrs, inputs: tuple[Spec, ...]
+    ) -> None:
+        self.host = host
+        self.name = registration.name
+        self.op = registration.functions
+        self.attrs = attrs
+        self.inputs = inputs
+
+    def arity(self) -> Arity:
+        counts = ffi.new(_INTS, (_UNSET, _UNSET))
+        if status := lib.mxshim_parse_attrs(self.host, self.op.parse_attrs, *self.attrs, counts):
+            raise self._failure(status, "parseAttrs")
+        num_inputs, num_outputs = counts
+        if not (0 <= num_inputs <= MAX_TENSORS and 0 <= num_outputs <= MAX_TENSORS):
+            raise OpError(
+                f"{self.name}: its parseAttrs gave {num_inputs} inputs and {num_outputs} outputs; "
+                f"each must be 0 to {MAX_TENSORS}"
+            )
+        mutated = self._mutated(num_inputs) if self.op.mutate_inputs else bytes(num_inputs)
+        return Arity(num_outputs, mutated)
+
+    def outputs(self, arity: Arity) -> tuple[Spec, ...]:
+        """Return the outputs' specs, and leave `codes` and `flat_shapes` set for all tensors."""
+        if len(self.inputs) != len(arity.mutated):
+            raise TypeError(
+                f"{self.name} takes {len(arity.mutated)} input(s), but got {len(self.inputs)}; "
+                "attributes go by keyword"
+            )
+        self._flatten_inputs()
+        if self.op.infer_storage:
+            self._require_dense(arity.num_outputs)
+        codes, shapes = self._dtypes(arity.num_outputs), self._shapes(arity.num_outputs)
+        outputs = []
+        for index, shape in enumerate(shapes):
+            if (dtype := DTYPE_OF_CODE.get(codes[index])) is None:
+                cause = "no dtype" if codes[index] == _UNSET else f"unknown dtype {codes[index]}"
+                raise OpError(f"{self.name}: its inferType gave output {index} {cause}")
+            if math.prod(filter(None, shape)) > sys.maxsize // 16:
+                raise OpError(f"{self.name}: its inferShape gave output {index} the shape {shape}")
+            outputs.append((shape, dtype))
+        return tuple(outputs)
+
+    def _flatten_inputs(self) -> None:
+        self.codes: list[int] = []
+        self.flat_shapes: list[int] = []
+        for index, (shape, dtype) in enumerate(self.inputs):
+            if (code := CODE_OF_DTYPE.get(dtype)) is None:
+                raise TypeError(
+                    f"{self.name}: input {index} has dtype {dtype}; operators take {SUPPORTED}"
+                )
+            if len(shape) > MAX_NDIM or (shape and max(shape) > MAX_DIMENSION):
+                raise ValueError(
+                    f"{self.name}: input {index} has shape {shape}; operators take up to "
+                    f"{MAX_NDIM} dimensions, each up to {MAX_DIMENSION}"
+                )
+            self.codes.append(code)
+            self.flat_shapes += (len(shape), *shape)
+
+    def _mutated(self, num_inputs: int) -> bytes:
+        indices, count = ffi.new(_INTS, MAX_TENSORS), ffi.new(_INTS, 1)
+        if status := lib.mxshim_mutated_inputs(
+            self.host, self.op.mutate_inputs, *self.attrs, indices, MAX_TENSORS, count
+        ):
+            raise self._failure(status, "mutateInputs")
+        if not 0 <= count[0] <= MAX_TENSORS:
+            raise OpError(f"{self.name}: its mutateInputs gave a list of {count[0]} inputs")
+        flags = bytearray(num_inputs)
+        for index in ffi.unpack(indices, count[0]):
+            if not 0 <= index < num_inputs:
+                raise OpError(
+                    f"{self.name}: its mutateInputs gave index {index}, "
+                    f"which is out of range for {num_inputs} input(s)"
+                )
+            flags[index] = True
+        return bytes(flags)
+
+    def _infer_codes(
+        self, entry: Any, token: Any, phase: str, given: list[int], num_outputs: int
+    ) -> list[int]:
+        codes = ffi.new(_INTS, given + [_UNSET] * num_outputs)
+        if status := lib.mxshim_infer_codes(
+            self.host, entry, token, *self.attrs, codes, len(given), num_outputs
+        ):
+            raise self._failure(status, phase)
+        return list(codes)
+
+    def _require_dense(self, num_outputs: int) -> None:
+        entry, given = self.host.library.entries._opCallInferSType, [_DENSE] * len(self.inputs)
+        storage = self._infer_codes(entry, self.op.infer_storage, "inferSType", given, num_outputs)
+        if not {_DENSE, _UNSET}.issuperset(storage):
+            raise OpError(f"{self.name} needs sparse tensors, and mxshim passes only dense ones")
+
+    def _dtypes(self, num_outputs: int) -> list[int]:
+        entry, given = self.host.library.entries._opCallInferType, self.codes
+        self.codes = self._infer_codes(entry, self.op.infer_type, "inferType", given, num_outputs)
+        if self.codes[: len(given)] != given:
+            index = next(i for i, code in enumerate(given) if code != self.codes[i])
+            raise TypeError(
+                f"{self.name}: input {index} is {DTYPE_OF_CODE[given[index]]}, but the operator "
+                f"needs {DTYPE_OF_CODE.get(self.codes[index], f'dtype {self.codes[index]}')}"
+            )
+        return self.codes[len(given) :]
+
+    def _shapes(self, num_outputs: int) -> list[Shape]:
+        given, num_inputs = self.flat_shapes, len(self.inputs)
+        answer = ffi.new(_INT64S, 1 + (num_inputs + num_outputs) * (1 + MAX_NDIM))
+        if status := lib.mxshim_infer_shapes(
+            self.host, self.op.infer_shape, *self.attrs, given, num_inputs, num_outputs, answer
+        ):
+            raise self._failure(status, "inferShape")
+        self.flat_shapes = flat = ffi.unpack(answer + 1, answer[0])
+        if flat[: len(given)] != given:
+            needed = _split(flat, 0)
+            index = next(i for i, (shape, _) in enumerate(self.inputs) if shape != needed[i])
+            raise ValueError(
+                f"{self.name}: input {index} has shape {self.inputs[index][0]}, "
+                f"but the operator needs {needed[index]}"
+            )
+        return _split(flat, len(given))
+
+    def _failure(self, status: int, phase: str) -> BaseException:
+        return take_error(status, call_context(self.name, phase, self.attrs, self.inputs))
+
+
+def _split(flat: list[int], position: int) -> list[Shape]:
+    shapes = []
+    while position < len(flat):
+        end = position + 1 + flat[position]
+        shapes.append(tuple(flat[position + 1 : end]))
+        position = end
+    return shapes

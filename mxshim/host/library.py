@@ -1,0 +1,122 @@
+"""`load`, and the Library that it returns."""
+
+import difflib
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NoReturn
+
+from mxshim.abi import ffi
+from mxshim.errors import OpError
+from mxshim.host.op import Op
+from mxshim.host.planner import Planner
+from mxshim.host.registry import NativeLibrary, open_library
+
+MAX_ALIGNMENT = 4096
+
+
+class GraphTransform:
+    """A graph pass or a partitioner. It can be listed, but only MXNet can run it."""
+
+    def __init__(self, kind: str, name: str) -> None:
+        self.kind = kind
+        self.name = name
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise OpError(
+            f"{self.name} is a {self.kind}: it needs an MXNet graph to work on, and mxshim runs "
+            "single operators"
+        )
+
+    def __repr__(self) -> str:
+        return f"<mxshim {self.kind} {self.name}>"
+
+
+class _Ops(dict[str, Op]):
+    def __init__(self, file_name: str, ops: Iterable[Op]) -> None:
+        super().__init__((op.name, op) for op in ops)
+        self._file_name = file_name
+
+    def explain_missing(self, name: str) -> str:
+        message = f"{self._file_name} has no operator {name!r}"
+        if similar := difflib.get_close_matches(name, self):
+            return f"{message}; did you mean {' or '.join(map(repr, similar))}?"
+        return f"{message}; it has {_abridged(self)}"
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise KeyError(self.explain_missing(str(name)))
+
+
+class Library:
+    """A loaded library. Each operator is an attribute, and an item of `ops`."""
+
+    path: Path
+    abi_version: int
+    ops: Mapping[str, Op]
+    passes: Mapping[str, GraphTransform]
+    partitioners: Mapping[str, GraphTransform]
+
+    def __init__(self, path: Path, native: NativeLibrary, host: Any) -> None:
+        self._ops = _Ops(path.name, (Op(Planner(native, host, each)) for each in native.ops))
+        self.path = path
+        self.abi_version = native.abi.number
+        self.ops = MappingProxyType(self._ops)
+        self.passes = _transforms("graph pass", native.passes)
+        self.partitioners = _transforms("partitioner", native.partitioners)
+        for table in (self.ops, self.passes, self.partitioners):
+            for name, value in table.items():
+                self.__dict__.setdefault(name, value)
+
+    def __getattr__(self, name: str) -> Op:
+        if name.startswith("__") or name == "_ops":
+            raise AttributeError(name)
+        raise AttributeError(self._ops.explain_missing(name))
+
+    def __repr__(self) -> str:
+        return f"<mxshim.Library {self.path} (ABI {self.abi_version}): {_abridged(self.ops)}>"
+
+
+def _transforms(kind: str, names: list[str]) -> Mapping[str, GraphTransform]:
+    return MappingProxyType({name: GraphTransform(kind, name) for name in names})
+
+
+def _abridged(ops: Mapping[str, Op], most: int = 8) -> str:
+    names = ", ".join(sorted(ops)[:most]) or "no operators"
+    return names if len(ops) <= most else f"{names} and {len(ops) - most} more"
+
+
+def load(
+    path: str | bytes | os.PathLike[str] | os.PathLike[bytes],
+    *,
+    mxnet_version: int | None = None,
+    alignment: int = 16,
+    zero_outputs: bool = True,
+    thread_safe: bool = False,
+) -> Library:
+    """Load an operator library of ABI 7, 10 or 11. This runs the library's code.
+
+    Args:
+        path: The shared library's file.
+        mxnet_version: The number to pass to its `initialize`, such as 10901. By default, those of
+            the MXNet releases with the library's ABI.
+        alignment: The power of two that every buffer's address is a multiple of.
+        zero_outputs: Whether outputs and gradients start as zeros. Turn it off only for kernels
+            that write every element and read none first.
+        thread_safe: Whether several threads may be inside the library at once.
+    """
+    alignment = operator.index(alignment)
+    if not 0 < alignment <= MAX_ALIGNMENT or alignment.bit_count() != 1:
+        raise ValueError(f"alignment must be a power of two up to {MAX_ALIGNMENT}, not {alignment}")
+    if mxnet_version is not None and not 0 <= operator.index(mxnet_version) < 2**31:
+        raise ValueError(f"mxnet_version must be a number such as 10901, not {mxnet_version}")
+    file = Path(os.fsdecode(path)).absolute()
+    native = open_library(file, mxnet_version)
+    options = {
+        "library": native.pointer,
+        "exclusive": not thread_safe,
+        "zero_outputs": bool(zero_outputs),
+        "alignment": alignment,
+    }
+    return Library(file, native, ffi.new("MXShimHost *", options))

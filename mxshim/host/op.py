@@ -1,0 +1,104 @@
+"""An operator, as users call it."""
+
+from typing import Any
+
+from mxshim import _fastcall
+from mxshim.host.attrs import pack
+from mxshim.host.operands import to_specs
+from mxshim.host.planner import Planner
+from mxshim.host.pullback import Pullback, record
+from mxshim.host.state import State
+from mxshim.tensor import TensorSpec
+
+
+class Op(_fastcall.Dispatcher):
+    """An operator: call it as `op(*inputs, out=None, attrs=None, **attributes)`.
+
+    One output comes back as an array, and several as a tuple. `out=` takes the same form.
+    `attrs=` carries attributes whose names clash with these keywords or with Python's.
+    """
+
+    __slots__ = ("__weakref__", "_planner")
+    _planner: Planner
+
+    def __new__(cls, planner: Planner) -> "Op":
+        self = super().__new__(cls, planner.cache, 0, None)
+        self._planner = planner
+        return self
+
+    @property
+    def name(self) -> str:
+        return self._planner.name
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """The devices that it has a kernel for, such as `("cpu", "gpu")`."""
+        return tuple(sorted(self._planner.kernels))
+
+    @property
+    def is_stateful(self) -> bool:
+        return self._planner.stateful
+
+    @property
+    def has_backward(self) -> bool | None:
+        """None for a stateful operator: the ABI tells only when its backward is called."""
+        return None if self.is_stateful else bool(self._planner.registration.backward)
+
+    @property
+    def infers_storage(self) -> bool:
+        """Whether it was written with sparse tensors in mind."""
+        return bool(self._planner.registration.functions.infer_storage)
+
+    @property
+    def is_subgraph(self) -> bool:
+        return bool(self._planner.registration.functions.is_subgraph)
+
+    def infer(self, /, *inputs: Any, **attributes: Any) -> tuple[TensorSpec, ...]:
+        """Return the outputs' specs for inputs given as arrays or TensorSpecs. No kernel runs."""
+        attrs = self._attrs("infer", attributes)
+        plan = self._planner.forward(attrs, to_specs(self.name, inputs))
+        return tuple(map(TensorSpec._make, plan.outputs))
+
+    def vjp(self, /, *inputs: Any, **attributes: Any) -> tuple[Any, Pullback]:
+        """Return the result and its pullback, which keeps copies of the inputs and outputs."""
+        planner = self._planner
+        forward, arrays = planner.prepare(inputs, self._attrs("vjp", attributes))
+        backward = planner.backward(forward)
+        planner.warn_if_states_leak()
+        return record(
+            forward, backward, forward.create_state() if planner.stateful else None, arrays
+        )
+
+    def create_state(self, /, *inputs: Any, any_shape: bool = False, **attributes: Any) -> State:
+        """Create a state for inputs like these, given as arrays or TensorSpecs.
+
+        The state refuses other shapes unless `any_shape` is true, as it may have sized its buffers
+        by these. A creator that is never shown the inputs (ABI 7) needs none and takes any.
+        """
+        planner = self._planner
+        attrs = self._attrs("create_state", attributes)
+        creator = planner.creator(attrs, to_specs(planner.name, inputs))
+        planner.warn_if_states_leak()
+        return State(planner, creator, bool(any_shape))
+
+    def __repr__(self) -> str:
+        traits = {
+            "stateful": self.is_stateful,
+            "backward": self.has_backward,
+            "sparse": self.infers_storage,
+            "subgraph": self.is_subgraph,
+        }
+        words = [*self.devices, *(trait for trait, present in traits.items() if present)]
+        return f"<mxshim.Op {self.name} of {self._planner.library.path.name}: {', '.join(words)}>"
+
+    def _attrs(self, method: str, attributes: dict[str, Any]) -> tuple[bytes, int]:
+        if "out" in attributes:
+            raise TypeError(f"{self.name}.{method}() takes no out=; attrs= can carry that name")
+        return pack(self._planner.name, attributes)
+
+    def _miss(self, key: bytes | None, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        planner = self._planner
+        out = keywords.pop("out", None)
+        plan, arrays = planner.prepare(inputs, pack(planner.name, keywords))
+        planner.warn_if_states_leak()
+        return planner.call(key, plan, None, arrays, out)

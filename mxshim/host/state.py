@@ -1,0 +1,91 @@
+"""A live state of a stateful operator."""
+
+from typing import Any, NoReturn
+
+from mxshim import _fastcall
+from mxshim.host.operands import native_dtype, to_specs
+from mxshim.host.plan import Plan
+from mxshim.host.planner import Planner
+from mxshim.host.pullback import Pullback, record
+from mxshim.tensor import Array, describe
+
+
+class State(_fastcall.Dispatcher):
+    """A state from `Op.create_state`: call it as `state(*inputs, out=None)`.
+
+    It is destroyed once: by `close()`, at the end of a `with` block, when it and its pullbacks
+    are gone, or at exit. Calls on it never overlap.
+    """
+
+    __slots__ = ("__weakref__", "_any_shape", "_creator", "_owner", "_planner")
+    _planner: Planner
+    _creator: Plan
+    _any_shape: bool
+    _owner: _fastcall.Owner
+
+    def __new__(cls, planner: Planner, creator: Plan, any_shape: bool) -> "State":
+        owner = creator.create_state()
+        self = super().__new__(cls, planner.cache, planner.scope(creator, any_shape), owner)
+        self._planner = planner
+        self._creator = creator
+        self._any_shape = any_shape
+        self._owner = owner
+        return self
+
+    @property
+    def closed(self) -> bool:
+        return self._owner.closed
+
+    def close(self) -> None:
+        """Refuse new calls, wait for one in flight, and destroy the state. Safe to repeat."""
+        self._owner.close()
+
+    def vjp(self, /, *inputs: Any) -> tuple[Any, Pullback]:
+        """Return the result and its pullback, whose backward runs on this state."""
+        forward, arrays = self._prepare(inputs)
+        return record(forward, self._planner.backward(forward), self._owner, arrays)
+
+    def __enter__(self) -> "State":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._owner.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"a state of {self._planner.name} lives in C, and cannot be copied or pickled"
+        )
+
+    def __repr__(self) -> str:
+        inputs, status = describe(self._creator.inputs), "closed" if self.closed else "open"
+        return f"<mxshim.State of {self._planner.name}({inputs}), {status}>"
+
+    def _prepare(self, inputs: tuple[Any, ...]) -> tuple[Plan, list[Array]]:
+        if self._planner.library.abi.creator_sees_inputs:
+            self._check_like_created(inputs)
+        return self._planner.prepare(inputs, self._creator.attrs)
+
+    def _check_like_created(self, inputs: tuple[Any, ...]) -> None:
+        name, created = self._planner.name, self._creator.inputs
+        given = to_specs(name, inputs)
+        if given == created or len(given) != len(created):  # planning reports a wrong count
+            return
+        mismatch = (
+            f"{name}: this state was created for ({describe(created)}), not ({describe(given)})"
+        )
+        if [native_dtype(each) for _, each in given] != [native_dtype(each) for _, each in created]:
+            raise TypeError(mismatch)
+        if not self._any_shape and [shape for shape, _ in given] != [shape for shape, _ in created]:
+            raise ValueError(
+                f"{mismatch}; if it copes with any shape, create it with any_shape=True"
+            )
+
+    def _miss(self, key: bytes | None, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        out = keywords.pop("out", None)
+        if keywords:
+            raise TypeError(
+                f"{self._planner.name}: a state's attributes are fixed by create_state(), "
+                f"so a call cannot take {min(keywords)!r}"
+            )
+        plan, arrays = self._prepare(inputs)
+        return self._planner.call(key, plan, self._owner, arrays, out)

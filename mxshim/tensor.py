@@ -1,0 +1,42 @@
+"""Descriptions of tensors, without their data."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from mxshim.dtype import DType
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+# A bare TensorSpec, which is quicker to make and compares equal to one.
+Spec = tuple[Shape, DType]
+
+
+class _Fields(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+class TensorSpec(_Fields):
+    """The shape and dtype of a tensor, such as `TensorSpec((4, 3), "float32")`."""
+
+    __slots__ = ()
+
+    def __new__(
+        cls, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = "float32"
+    ) -> "TensorSpec":
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        if any(size < 0 for size in sizes):
+            raise ValueError(f"a shape cannot have a negative dimension: {sizes}")
+        return super().__new__(cls, sizes, np.dtype(dtype).newbyteorder("="))
+
+    def __repr__(self) -> str:
+        return f"TensorSpec({self.shape}, {self.dtype.name!r})"
+
+
+def describe(specs: Iterable[Spec]) -> str:
+    """Spell specs for a message, as in `float32[4, 3], int32[]`."""
+    return ", ".join(f"{dtype.name}{list(shape)}" for shape, dtype in specs)
