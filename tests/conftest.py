@@ -1,0 +1,75 @@
+import functools
+import gc
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import OPS, build_cached
+
+import mxshim
+from mxshim.host import sdk
+from mxshim.host.versions import ABIS
+
+QUICK = ("-O0",)
+
+
+@pytest.fixture(scope="session")
+def library_path(pytestconfig):
+    """Gives the path of a library from tests/ops, built for an ABI."""
+    cache = pytestconfig.cache
+
+    def abi_10_sdk():
+        # No wheel has this SDK. It is ABI 11's with another number and one export fewer.
+        real, folder = sdk.fetch(ABIS[11]), cache.mkdir("sdk-abi-10")
+        header = real.header.read_text().replace("LIBRARY_VERSION 11", "LIBRARY_VERSION 10")
+        (folder / "lib_api.h").write_text(header)
+        shutil.copy(real.source, folder)
+        return folder
+
+    @functools.cache
+    def path(name="sound", abi=11, flags=()):
+        options = {"abi": abi, "flags": QUICK + flags}
+        if abi == 10:
+            options["sdk"] = abi_10_sdk()
+            options["flags"] += ("-D_opCallDestroyOpState=absent_from_abi_10",)
+        return build_cached(cache, OPS / f"{name}.cc", **options)
+
+    return path
+
+
+@pytest.fixture
+def lib(library_path):
+    return mxshim.load(library_path())
+
+
+@pytest.fixture(params=sorted(ABIS), ids="abi{}".format)
+def any_abi(request, library_path):
+    return mxshim.load(library_path(abi=request.param))
+
+
+@pytest.fixture
+def faulty(library_path):
+    return mxshim.load(library_path("faulty"))
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_alive():
+    before = mxshim.live_objects()
+    yield
+    if mxshim.live_objects() != before:
+        gc.collect()  # a caught exception's traceback may hold a state in a cycle
+    assert mxshim.live_objects() == before
+
+
+@pytest.fixture(scope="session")
+def mxnet_python(pytestconfig):
+    """An interpreter that has MXNet 1.9.1, and NumPy 1.23.5 for it."""
+    folder = pytestconfig.cache.mkdir("mxnet-1.9.1")
+    python = folder / "bin" / "python"
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        packages = ["mxnet==1.9.1", "numpy==1.23.5"]
+        subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+        (folder / "ready").touch()
+    return python

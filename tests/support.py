@@ -1,0 +1,84 @@
+"""Helpers that the tests share."""
+
+import contextlib
+import hashlib
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+import mxshim
+from mxshim.host import sdk
+
+ROOT = Path(__file__).parents[1]
+OPS = ROOT / "tests" / "ops"
+TIMEOUT = 120
+
+
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+def misaligned(array):
+    """A writable copy of `array` whose address is odd."""
+    copy = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def counters(lib):
+    names = ("created", "destroyed", "elements_seen", "version_seen")
+    return SimpleNamespace(**dict(zip(names, lib.counters().tolist(), strict=True)))
+
+
+def compile_plain(output, *arguments):
+    """Build a shared library with no help from mxshim, as a stranger would have."""
+    subprocess.run(["c++", "-shared", "-fPIC", "-o", output, *arguments], check=True)
+    return output
+
+
+def run_python(code, *arguments, python=sys.executable, check=True):
+    """Run `code` in a new interpreter, and require a clean exit."""
+    prelude = "import os, sys, threading\nimport numpy as np\n"
+    done = subprocess.run(
+        [python, "-c", prelude + textwrap.dedent(code), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+        cwd=OPS,  # away from the source tree, so that the installed package is imported
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def pausing():
+    """Attributes that hold a call open, with a thread pool to make that call on."""
+    entered, resume = os.pipe(), os.pipe()
+    with ThreadPoolExecutor(4) as pool:
+        try:
+            yield SimpleNamespace(
+                attrs={"entered": entered[1], "resume": resume[0]},
+                submit=pool.submit,
+                wait_until_entered=lambda: os.read(entered[0], 1),
+                resume=lambda: os.write(resume[1], b"x"),
+            )
+        finally:
+            os.write(resume[1], b"x" * 64)
+    for descriptor in (*entered, *resume):
+        os.close(descriptor)
+
+
+def build_cached(cache, source, **options):
+    """Build a test library, or reuse the one that the same sources and builder gave before."""
+    inputs = [source, OPS / "common.h", Path(sdk.__file__).with_name("compiler.py")]
+    inputs += sorted(Path(mxshim.get_include()).rglob("*.h"))
+    recipe = repr((options, os.environ.get("CXX"))).encode()
+    digest = hashlib.sha256(recipe + b"".join(path.read_bytes() for path in inputs)).hexdigest()
+    path = cache.mkdir("libraries") / digest[:16] / f"lib{source.stem}.so"
+    return path if path.exists() else mxshim.build([source], path, **options)

@@ -1,0 +1,130 @@
+"""How attributes are spelt, and how plans are told apart by them."""
+
+import collections
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import f32
+
+from mxshim.host import planner
+
+SPELLINGS = [
+    (1, "1"),
+    (1.0, "1.0"),
+    (True, "True"),
+    (0.0, "0.0"),
+    (-0.0, "-0.0"),
+    (None, "None"),
+    (1e-7, "1e-07"),
+    (2**70, str(2**70)),
+    ("1", "1"),
+    ("", ""),
+    ("größe ☃ $(x)", "größe ☃ $(x)"),
+    ("x" * 10_000, "x" * 10_000),
+    ((1,), "(1,)"),
+    ((1.0,), "(1.0,)"),
+    ((True,), "(True,)"),
+    ([1], "[1]"),
+    ((), "()"),
+    (((1, 2), [3, "a"]), "((1, 2), [3, 'a'])"),
+    ((np.int64(1), np.int32(2), np.uint8(3)), "(1, 2, 3)"),
+    ([np.float32(0.1), np.float64(0.1), np.True_, np.str_("a")], "[0.1, 0.1, True, 'a']"),
+    ({"k": np.int64(1)}, "{'k': 1}"),
+    (np.int32(1), "1"),
+    (np.float32(1e-45), "1e-45"),  # the same bits as the integer above
+    (np.float32(1e7), "10000000.0"),
+    (np.float16(2048), "2048.0"),
+    (np.float32("nan"), "nan"),
+    (np.float32, "float32"),
+    (np.dtype(">f8"), "float64"),
+    (np.dtype("i4"), "int32"),
+    (float, "float64"),
+    ((np.float16, np.dtype("u1")), "(float16, uint8)"),
+    (collections.namedtuple("Size", "h w")(2, 3), "(2, 3)"),
+    (Path("/a b/c"), "/a b/c"),
+]
+
+
+def echo(lib, **keywords):
+    return lib.echo(**keywords).tobytes().decode()
+
+
+def test_spellings_in_any_order(lib):
+    for value, text in random.Random(0).choices(SPELLINGS, k=2000):
+        assert echo(lib, value=value) == text
+        assert echo(lib, attrs={"value": value}) == text
+
+
+def test_random_nested_values_are_spelt_as_str_does(lib):
+    rng = random.Random(1)
+
+    def value(depth):
+        if depth == 0 or rng.random() < 0.4:
+            return rng.choice([0, 1, 1.0, True, False, None, "", "1", "é", "\u0100", -1])
+        return rng.choice([tuple, list])(value(depth - 1) for _ in range(rng.randrange(3)))
+
+    for each in [value(3) for _ in range(3000)]:
+        assert echo(lib, value=each) == str(each)
+
+
+def test_a_changed_list_or_dict_is_seen(lib):
+    sizes = [1, [2]]
+    attrs = {"value": sizes}
+    for _ in range(2):
+        assert echo(lib, value=sizes) == echo(lib, attrs=attrs) == "[1, [2]]"
+    sizes[1][0] = 2.0
+    assert echo(lib, value=sizes) == echo(lib, attrs=attrs) == "[1, [2.0]]"
+
+
+def test_attrs_carries_names_that_clash(lib):
+    for name in ("out", "attrs", "self", "lambda", "a.b"):
+        assert echo(lib, which=name, attrs={name: 7}) == "7"
+    assert lib.echo.infer(which="self", self=123)[0].shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "kind", "message"),
+    [
+        ({"value": f32(1)}, TypeError, "attribute 'value': an array cannot"),
+        ({"value": (1, [f32(1)])}, TypeError, "attribute 'value': an array cannot"),
+        ({"value": "a\0b"}, ValueError, "attribute 'value': it holds a NUL"),
+        ({"a\0b": 1}, ValueError, "it holds a NUL"),
+        ({"value": "\ud800"}, ValueError, "attribute 'value': .*surrogates"),
+        ({"value": 1, "attrs": {"value": 2}}, TypeError, "'value' is both"),
+        ({"attrs": {1: 2}}, TypeError, "attrs= must map"),
+        ({"attrs": [1]}, TypeError, "attrs= must map"),
+    ],
+)
+def test_bad_attributes(lib, keywords, kind, message):
+    with pytest.raises(kind, match=f"^echo: .*{message}"):
+        lib.echo(**keywords)
+
+
+def test_a_list_that_holds_itself(lib):
+    loop = []
+    loop.append(loop)
+    with pytest.raises(ValueError, match="echo: attribute 'value'"):
+        lib.echo(value=loop)
+
+
+def test_a_repeated_call_is_replayed_without_python(lib, monkeypatch):
+    x, out = f32(1, 2), np.zeros(6, np.int64)
+    calls = [
+        lambda: lib.probe(x),
+        lambda: lib.probe(x, out=out, a=(1, [2.5, "s"]), attrs={"b": None}),
+        lambda: lib.probe(x[:1], dtype=np.float32, rate=np.float32(2), kind=np.dtype("i4")),
+    ]
+    inferences = [call()[5] for call in calls][-1]
+    monkeypatch.delattr(type(lib.probe), "_miss")
+    assert [call()[5] for call in calls * 2] == [inferences] * 6
+
+
+@pytest.mark.parametrize("padding", [0, 50_000])
+def test_the_cache_is_bounded(lib, padding):
+    cache = lib.echo._planner.cache
+    for step in range(200 if padding else 10_000):
+        text = f"{step}{'x' * padding}"
+        assert echo(lib, value=text) == text
+        assert len(cache) * max(padding, 512) <= planner.CACHE_BYTES

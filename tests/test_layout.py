@@ -1,0 +1,61 @@
+"""Our declarations against MXNet's own headers, with the compiler as judge."""
+
+import subprocess
+
+import pytest
+from support import OPS
+
+import mxshim
+from mxshim.abi import ffi
+from mxshim.host import sdk
+from mxshim.host.versions import ABIS
+
+
+def compiles(source, *flags):
+    command = ["c++", "-fsyntax-only", "-w", f"-I{mxshim.get_include()}", *flags, "-"]
+    return subprocess.run(command, input=source, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("abi", [7, 11])
+def test_every_entry_point_has_mxnets_signature(abi):
+    include = f"-I{sdk.fetch(ABIS[abi]).header.parent}"
+
+    def check(pairs):
+        lines = [
+            f'static_assert(alike<{ours}, decltype(&{theirs})>, "");' for ours, theirs in pairs
+        ]
+        source = "\n".join(['#include "signatures.h"', *lines])
+        return compiles(source, "-xc++", "-std=c++17", include, f"-I{OPS}")
+
+    types = {
+        name: f"decltype(MXShimEntries::{name})" for name, _ in ffi.typeof("MXShimEntries").fields
+    }
+    if abi == 7:
+        types["_opCallCreateOpState"] = "MXShimCreateStateV7"
+    done = check(
+        (ours, name) for name, ours in types.items() if name not in ABIS[abi].absent_exports
+    )
+    assert done.returncode == 0, done.stderr
+    assert "static assertion failed" in check([("MXShimCompute", "_opCallFStatefulCompute")]).stderr
+
+
+def test_values_have_mxnets_layout():
+    folder = sdk.unpack_wheel(
+        "2.0.0b1", ("mxnet/include/",), sdk.cache_directory() / "include-2.0.0b1"
+    )
+    lines = ["#include <stddef.h>", "#include <mxnet/runtime/c_runtime_api.h>"]
+    lines.append("#include <mxshim/op_abi.h>")  # which must give way to the definitions above
+    for name in ("MXNetValue", "DLDataType"):
+        facts = [f"sizeof({name}) == {ffi.sizeof(name)}", f"alignof({name}) == {ffi.alignof(name)}"]
+        for member, field in ffi.typeof(name).fields:
+            facts.append(f"offsetof({name}, {member}) == {field.offset}")
+            facts.append(f"sizeof({name}::{member}) == {ffi.sizeof(field.type)}")
+        lines += [f'static_assert({fact}, "");' for fact in facts]
+    done = compiles("\n".join(lines), "-xc++", f"-I{folder}/mxnet/include")
+    assert done.returncode == 0, done.stderr
+    assert len(ffi.typeof("MXNetValue").fields) == 6
+
+
+def test_the_public_headers_are_plain_c():
+    done = compiles("#include <mxshim/op_abi.h>\n", "-xc", "-std=c99", "-pedantic-errors")
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,80 @@
+"""Gradients."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import ROOT, build_cached, f32, misaligned
+
+import mxshim
+
+
+def test_backward_gets_gradients_then_inputs_then_outputs(lib):
+    a, b, dp, dq = f32(6, 8), f32(2, 4), f32(1, 2), f32(4, 8)
+    (p, q), pullback = lib.mul_div.vjp(a, b)
+    assert_array_equal([p, q], [a * b, a / b])
+    for _ in range(2):
+        assert_array_equal(pullback(dp, dq), [dp * b + dq / b, dp * a - dq * a / b**2])
+
+
+def test_reusing_buffers_before_the_pullback_changes_nothing(lib):
+    a, b = f32(6), f32(2)
+    (p, q), pullback = lib.mul_div.vjp(a, b)
+    for buffer in (a, b, p, q):
+        buffer[...] = np.nan
+    assert_array_equal(pullback([1], [4]), [[4], [0]])
+
+
+@pytest.mark.parametrize(
+    "gradient",
+    [np.ones(3), [1, 1, 1], np.broadcast_to(f32(1), 3), misaligned(np.ones(3, ">f4"))],
+    ids=["float64", "list", "broadcast", "swapped"],
+)
+def test_gradient_in_any_form(lib, gradient):
+    _, pullback = lib.scale.vjp(f32(1, 2, 3).astype(">f4"), factor=3)
+    assert_array_equal(pullback(gradient)[0], f32(3, 3, 3), strict=True)
+
+
+def test_vjp_mutates_what_a_call_would(lib):
+    x = f32(1, 2)
+    y, _ = lib.add_in_place.vjp(x, f32(10, 10))
+    assert_array_equal([y, x], [[1, 2], [11, 12]])
+    x.flags.writeable = False
+    with pytest.raises(ValueError, match="input 0, which is read-only"):
+        lib.add_in_place.vjp(x, x)
+
+
+def test_wrong_gradients(lib):
+    _, pullback = lib.scale.vjp(f32(1, 2), factor=3)
+    with pytest.raises(ValueError, match=r"scale: gradient 0 has shape \(1,\).*\(2,\)"):
+        pullback(f32(1))
+    with pytest.raises(TypeError, match=r"scale: .*one gradient for each output.*got 2"):
+        pullback(f32(1, 2), f32(1, 2))
+    with pytest.raises(TypeError, match="scale: gradient 0 is complex128"):
+        pullback(np.ones(2, complex))
+
+
+def test_forward_only_operators(lib):
+    with pytest.raises(mxshim.OpError, match="add is forward-only"):
+        lib.add.vjp(f32(1), f32(1))
+    _, pullback = lib.accumulate.vjp(f32(1), forward_only=True)
+    with pytest.raises(mxshim.OpError, match=r"accumulate.*backward.*does not support backward"):
+        pullback(f32(1))
+
+
+def test_the_example_gradient_matches_finite_differences(pytestconfig):
+    lib = mxshim.load(build_cached(pytestconfig.cache, ROOT / "examples" / "ops.cc"))
+    x, weight, dy, step_x, step_w = (
+        np.random.default_rng(seed).normal(size=shape).astype("f4")
+        for seed, shape in enumerate([(5, 7), 7, (5, 7), (5, 7), 7])
+    )
+
+    def reference(h):
+        moved = x + h * step_x.astype("f8")
+        rms = np.sqrt((moved**2).mean(-1, keepdims=True) + 0.1)
+        return (weight + h * step_w.astype("f8")) * moved / rms
+
+    y, pullback = lib.rms_norm.vjp(x, weight, eps=0.1)
+    dx, dweight = pullback(dy)
+    assert_allclose(y, reference(0), rtol=1e-5)
+    slope = (dy * (reference(1e-6) - reference(-1e-6))).sum() / 2e-6
+    assert_allclose((dx * step_x).sum() + dweight @ step_w, slope, rtol=1e-4)
