@@ -16,12 +16,23 @@ def test_backward_gets_gradients_then_inputs_then_outputs(lib):
         assert_array_equal(pullback(dp, dq), [dp * b + dq / b, dp * a - dq * a / b**2])
 
 
-def test_reusing_buffers_before_the_pullback_changes_nothing(lib):
-    a, b = f32(6), f32(2)
-    (p, q), pullback = lib.mul_div.vjp(a, b)
-    for buffer in (a, b, p, q):
-        buffer[...] = np.nan
-    assert_array_equal(pullback([1], [4]), [[4], [0]])
+@pytest.mark.parametrize("size", [2, 15, 16, 41, 100_000])
+def test_a_changed_input_or_output_never_gives_a_wrong_gradient(lib, size):
+    rng = np.random.default_rng(size)
+    a, b = rng.uniform(1, 2, (2, size)).astype("f4")
+    a, b = a.copy(), b.copy()
+    outputs, pullback = lib.mul_div.vjp(a, b)
+    expected = pullback(a, a)
+    for buffer in (a, b, *outputs):
+        kept = buffer.copy()
+        one_bit = kept.copy()
+        one_bit.view("u4")[rng.integers(size)] ^= 1
+        for changed in (one_bit, -kept, kept[::-1], np.roll(kept, 1)):
+            buffer[...] = changed
+            with pytest.raises(ValueError, match=r"mul_div: .*changed in place after vjp"):
+                pullback(a, a)
+        buffer[...] = kept
+    assert_array_equal(pullback(a, a), expected)
 
 
 @pytest.mark.parametrize(
@@ -36,8 +47,10 @@ def test_gradient_in_any_form(lib, gradient):
 
 def test_vjp_mutates_what_a_call_would(lib):
     x = f32(1, 2)
-    y, _ = lib.add_in_place.vjp(x, f32(10, 10))
+    y, pullback = lib.add_in_place.vjp(x, f32(10, 10))
     assert_array_equal([y, x], [[1, 2], [11, 12]])
+    lib.add_in_place(x, x)
+    assert_array_equal(pullback(y)[1], [11, 12])  # this backward echoes the input that it is given
     x.flags.writeable = False
     with pytest.raises(ValueError, match="input 0, which is read-only"):
         lib.add_in_place.vjp(x, x)

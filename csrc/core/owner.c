@@ -1,6 +1,7 @@
 #include "core/owner.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <sys/queue.h>
@@ -11,6 +12,11 @@
 /* How long fork and exit wait for a call on another thread, which may never end. */
 enum { PATIENCE_SECONDS = 1 };
 
+/* An owner's `turn` is the address of the Thread that holds it, or 0. An uncontended call takes
+ * and gives it back with one compare-and-swap each. While this bit is set those fail, and `turn`
+ * changes only under the mutex. */
+enum { SLOW = 1 };
+
 typedef struct Thread {
   MXShimOwner *waiting_for;
   struct Thread *next_waiter;
@@ -18,23 +24,36 @@ typedef struct Thread {
 } Thread;
 
 struct MXShimOwner {
+  atomic_uintptr_t turn;
   void *pointer;
   MXShimDestroy destroy;
   int kind;
   int status;     /* MXSHIM_OK, MXSHIM_CLOSED or MXSHIM_TORN */
   bool live;      /* still in `owners`: the pointer has not been destroyed */
   bool abandoned; /* freed while held, so the holder frees it */
-  Thread *holder, *waiters;
+  Thread *waiters;
   LIST_ENTRY(MXShimOwner) link;
 };
 
-/* One mutex guards all of this file's data, so deadlock detection and fork see a consistent
- * picture. It is never held while a library runs. */
+/* One mutex guards everything else, so deadlock detection and fork see a consistent picture. It is
+ * never held while a library runs. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t turn_passed = PTHREAD_COND_INITIALIZER;
 static LIST_HEAD(, MXShimOwner) owners[MXSHIM_NUM_KINDS];
 static long live_counts[MXSHIM_NUM_KINDS];
 static _Thread_local Thread self;
+
+static void lock(void) { pthread_mutex_lock(&mutex); }
+static void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+/* The answer holds until the mutex is next released. */
+static Thread *holder_of(MXShimOwner *owner) {
+  return (Thread *)(atomic_fetch_or(&owner->turn, SLOW) & ~(uintptr_t)SLOW);
+}
+
+static void give_turn(MXShimOwner *owner, Thread *thread) {
+  owner->turn = (uintptr_t)thread | (owner->status || owner->waiters ? SLOW : 0);
+}
 
 static struct timespec deadline(void) {
   struct timespec time;
@@ -49,32 +68,30 @@ static Thread **queue_position(MXShimOwner *owner, Thread *thread) {
   return position;
 }
 
-static int wait_for_turn(MXShimOwner *owner) {
-  for (Thread *blocker = owner->holder; blocker;) {
+static int take_turn(MXShimOwner *owner) {
+  Thread *blocker = holder_of(owner);
+  if (!blocker) {
+    give_turn(owner, &self);
+    return MXSHIM_OK;
+  }
+  for (; blocker; blocker = blocker->waiting_for ? holder_of(blocker->waiting_for) : NULL) {
     if (blocker == &self) return MXSHIM_DEADLOCK;
-    blocker = blocker->waiting_for ? blocker->waiting_for->holder : NULL;
   }
   self.waiting_for = owner;
   self.next_waiter = NULL;
   *queue_position(owner, NULL) = &self;
   const struct timespec limit = deadline();
-  while (owner->holder != &self && self.patience != WAITS_NO_MORE) {
+  while (self.waiting_for && self.patience != WAITS_NO_MORE) {
     if (self.patience == WAITS_FOREVER) {
       pthread_cond_wait(&turn_passed, &mutex);
     } else if (pthread_cond_timedwait(&turn_passed, &mutex, &limit)) {
       self.patience = WAITS_NO_MORE;
     }
   }
-  if (owner->holder == &self) return MXSHIM_OK;
+  if (!self.waiting_for) return MXSHIM_OK;
   *queue_position(owner, &self) = self.next_waiter;
   self.waiting_for = NULL;
   return MXSHIM_GAVE_UP;
-}
-
-static int take_turn(MXShimOwner *owner) {
-  if (owner->holder) return wait_for_turn(owner);
-  owner->holder = &self;
-  return MXSHIM_OK;
 }
 
 static void forget(MXShimOwner *owner) {
@@ -86,18 +103,18 @@ static void forget(MXShimOwner *owner) {
 /* The first holder to finish with a closed owner destroys its pointer. */
 static void end_turn(MXShimOwner *owner) {
   if (owner->status == MXSHIM_CLOSED && owner->live) {
-    pthread_mutex_unlock(&mutex);
+    unlock();
     owner->destroy(owner->pointer);
-    pthread_mutex_lock(&mutex);
+    lock();
     forget(owner);
   }
-  Thread *next = owner->holder = owner->waiters;
+  Thread *next = owner->waiters;
   if (next) {
     owner->waiters = next->next_waiter;
     next->waiting_for = NULL;
-  } else if (owner->abandoned) {
-    free(owner);
   }
+  give_turn(owner, next);
+  if (!next && owner->abandoned) free(owner);
   pthread_cond_broadcast(&turn_passed);
 }
 
@@ -105,40 +122,44 @@ MXShimOwner *mxshim_owner_new(int kind, void *pointer, MXShimDestroy destroy) {
   MXShimOwner *owner = malloc(sizeof *owner);
   if (!owner) return NULL;
   *owner = (MXShimOwner){.pointer = pointer, .destroy = destroy, .kind = kind, .live = true};
-  pthread_mutex_lock(&mutex);
+  lock();
   LIST_INSERT_HEAD(&owners[kind], owner, link);
   live_counts[kind]++;
-  pthread_mutex_unlock(&mutex);
+  unlock();
   return owner;
 }
 
 int mxshim_owner_enter(MXShimOwner *owner, void **pointer) {
-  pthread_mutex_lock(&mutex);
+  *pointer = owner->pointer;
+  uintptr_t nobody = 0;
+  if (atomic_compare_exchange_strong(&owner->turn, &nobody, (uintptr_t)&self)) return MXSHIM_OK;
+  lock();
   int status = owner->status ? owner->status : take_turn(owner);
-  if (!status && owner->status) { /* closed while this thread waited */
-    status = owner->status;
-    end_turn(owner);
-  } else {
-    *pointer = owner->pointer;
-  }
-  pthread_mutex_unlock(&mutex);
+  if (!status && (status = owner->status)) end_turn(owner); /* closed while this thread waited */
+  unlock();
   return status;
 }
 
 void mxshim_owner_leave(MXShimOwner *owner) {
-  pthread_mutex_lock(&mutex);
+  uintptr_t mine = (uintptr_t)&self;
+  if (atomic_compare_exchange_strong(&owner->turn, &mine, 0)) return;
+  lock();
   end_turn(owner);
-  pthread_mutex_unlock(&mutex);
+  unlock();
+}
+
+static void close_locked(MXShimOwner *owner, bool abandon) {
+  if (!owner->status) owner->status = MXSHIM_CLOSED;
+  const bool holding = (owner->live || !holder_of(owner)) && take_turn(owner) == MXSHIM_OK;
+  owner->abandoned |= abandon;
+  if (holding) end_turn(owner);
 }
 
 static int close_owner(MXShimOwner *owner, bool abandon) {
   const int earlier = mxshim_failure_status();
-  pthread_mutex_lock(&mutex);
-  if (!owner->status) owner->status = MXSHIM_CLOSED;
-  const bool holding = (owner->live || !owner->holder) && take_turn(owner) == MXSHIM_OK;
-  owner->abandoned |= abandon;
-  if (holding) end_turn(owner);
-  pthread_mutex_unlock(&mutex);
+  lock();
+  close_locked(owner, abandon);
+  unlock();
   return earlier ? MXSHIM_OK : mxshim_failure_status();
 }
 
@@ -147,16 +168,16 @@ int mxshim_owner_close(MXShimOwner *owner) { return close_owner(owner, false); }
 int mxshim_owner_free(MXShimOwner *owner) { return close_owner(owner, true); }
 
 int mxshim_owner_is_closed(MXShimOwner *owner) {
-  pthread_mutex_lock(&mutex);
+  lock();
   const int status = owner->status;
-  pthread_mutex_unlock(&mutex);
+  unlock();
   return status != MXSHIM_OK;
 }
 
 long mxshim_live_count(int kind) {
-  pthread_mutex_lock(&mutex);
+  lock();
   const long count = live_counts[kind];
-  pthread_mutex_unlock(&mutex);
+  unlock();
   return count;
 }
 
@@ -167,52 +188,52 @@ static MXShimOwner *newest_open(int kind) {
 }
 
 void mxshim_close_all(void) {
-  pthread_mutex_lock(&mutex);
+  lock();
   self.patience = WAITS_BRIEFLY;
   for (int kind = MXSHIM_KIND_LIBRARY + 1; kind < MXSHIM_NUM_KINDS; kind++) {
-    for (MXShimOwner *owner; (owner = newest_open(kind));) {
-      owner->status = MXSHIM_CLOSED;
-      if (take_turn(owner) == MXSHIM_OK) end_turn(owner);
-    }
+    for (MXShimOwner *owner; (owner = newest_open(kind));) close_locked(owner, false);
   }
-  pthread_mutex_unlock(&mutex);
+  unlock();
 }
 
-static bool held_elsewhere(const MXShimOwner *owner) {
-  return owner->holder && owner->holder != &self;
+static bool is_other(uintptr_t turn) {
+  turn &= ~(uintptr_t)SLOW;
+  return turn && turn != (uintptr_t)&self;
 }
 
-/* Returns with the mutex held, so that no call can start. */
+/* Returns with the mutex held and every library slow, so that no call can start. */
 static void lock_when_libraries_idle(void) {
-  pthread_mutex_lock(&mutex);
+  lock();
   const struct timespec limit = deadline();
-  for (;;) {
-    MXShimOwner *busy = LIST_FIRST(&owners[MXSHIM_KIND_LIBRARY]);
-    while (busy && !held_elsewhere(busy)) busy = LIST_NEXT(busy, link);
-    if (!busy || self.patience == WAITS_NO_MORE) return;
-    if (pthread_cond_timedwait(&turn_passed, &mutex, &limit)) return;
-  }
+  bool busy;
+  do {
+    busy = false;
+    MXShimOwner *library;
+    LIST_FOREACH(library, &owners[MXSHIM_KIND_LIBRARY], link) {
+      busy |= is_other((uintptr_t)holder_of(library));
+    }
+  } while (busy && self.patience != WAITS_NO_MORE &&
+           !pthread_cond_timedwait(&turn_passed, &mutex, &limit));
 }
-
-static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
 void mxshim_settle(void) {
   lock_when_libraries_idle();
   unlock();
 }
 
-/* Only the forking thread lives on. What another thread was using is half-written: it can be
- * neither used nor destroyed. */
+/* Only the forking thread lives on. A state that another thread was using is half-written: it can
+ * be neither used nor destroyed. */
 static void reset_in_child(void) {
   for (int kind = 0; kind < MXSHIM_NUM_KINDS; kind++) {
     for (MXShimOwner *owner = LIST_FIRST(&owners[kind]), *next; owner; owner = next) {
       next = LIST_NEXT(owner, link);
       if (owner->waiters) owner->waiters = NULL; /* tested first, to leave shared pages clean */
-      if (!held_elsewhere(owner)) continue;
-      owner->holder = NULL;
-      if (kind == MXSHIM_KIND_LIBRARY) continue;
-      owner->status = MXSHIM_TORN;
-      forget(owner);
+      if (!is_other(owner->turn)) continue;
+      if (kind != MXSHIM_KIND_LIBRARY) {
+        owner->status = MXSHIM_TORN;
+        forget(owner);
+      }
+      give_turn(owner, NULL);
     }
   }
   pthread_cond_init(&turn_passed, NULL);

@@ -98,6 +98,7 @@ uintptr_t mxshim_api(void);
 typedef struct {
   void **data;           /* inputs, then outputs */
   const size_t *to_zero; /* NULL, or the bytes to clear in each output once the call is certain */
+  size_t first_version;  /* the tensors get version IDs that count up from this one */
   int failed_in;         /* set when it is not the kernel that failed */
 } MXShimCall;
 

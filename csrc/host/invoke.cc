@@ -1,9 +1,7 @@
 // Plans, states and the call itself.
 #include <alloca.h>
 
-#include <atomic>
 #include <memory>
-#include <numeric>
 
 #include "host/arguments.h"
 #include "host/guard.h"
@@ -38,9 +36,6 @@ struct State {
   MXShimHost host;
   void *instance = nullptr;
 };
-
-// Libraries cache on these, and nothing tells us whether an array has changed.
-std::atomic<size_t> next_version{1};
 
 int construct(const Plan &plan, State &state) {
   const MXShimLibrary &library = *plan.host.library;
@@ -78,7 +73,7 @@ void destroy_state(void *pointer) {
 int compute(const Plan &plan, void *instance, const MXShimCall &call) {
   const int in = plan.num_inputs, out = plan.num_outputs;
   auto *versions = static_cast<size_t *>(alloca((in + out) * sizeof(size_t)));
-  std::iota(versions, versions + in + out, next_version.fetch_add(in + out));
+  for (int i = 0; i < in + out; i++) versions[i] = call.first_version + i;
   int64_t *lengths = plan.zeros.data();
   int *zeros = reinterpret_cast<int *>(lengths);
   void **nulls = reinterpret_cast<void **>(lengths);

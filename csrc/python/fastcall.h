@@ -17,10 +17,13 @@
 #include "host/host.h"
 
 extern const MXShimApi *api;
-extern PyTypeObject OwnerType, PlanType, DispatcherType;
+extern PyTypeObject OwnerType, PlanType, DispatcherType, NamespaceType;
 
 /* Has Python raise the error for `status`, through `subject._fail(status, failed_in)`. */
 PyObject *raise_status(PyObject *subject, int status, int failed_in);
+
+PyObject *tuple_of(PyObject *const *items, Py_ssize_t count);
+#define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
 /* owner.c */
 typedef struct {
@@ -33,12 +36,12 @@ PyObject *owner_wrap(MXShimOwner *native, PyObject *maker);
 int owner_or_none(PyObject *object, void *owner);
 
 /* signature.c: a call's arguments, less their data, as words that can be compared. */
-enum { SIGNATURE_WORDS = 512 };
+enum { SIGNATURE_WORDS = 256 };
 typedef struct {
   size_t length;
   Py_ssize_t num_arrays;
   uint64_t words[SIGNATURE_WORDS];
-  PyObject *arrays[SIGNATURE_WORDS / 2]; /* borrowed, in the order met */
+  PyObject *arrays[SIGNATURE_WORDS]; /* borrowed, in the order met */
 } Signature;
 /* False if it is too long, or holds anything whose meaning its bits do not settle. */
 bool signature_read(Signature *signature, uint64_t scope, PyObject *const *args,
@@ -48,6 +51,8 @@ bool signature_read(Signature *signature, uint64_t scope, PyObject *const *args,
 PyObject *plan_replay(PyObject *plan, Owner *state, PyObject *const *arrays, Py_ssize_t count);
 PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_t alignment,
                     bool zero);
-PyObject *tuple_of(PyObject *const *items, Py_ssize_t count);
+
+/* fingerprint.c */
+PyObject *fingerprint(PyObject *module, PyObject *const *arrays, Py_ssize_t count);
 
 #endif

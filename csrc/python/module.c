@@ -25,6 +25,7 @@ static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *address) {
 
 static PyMethodDef functions[] = {
     {"bind", bind, METH_O, "Take the address of the C shim's table of functions."},
+    {"fingerprint", FASTCALL(fingerprint), "Hash the bytes of contiguous arrays."},
     {0},
 };
 
@@ -33,9 +34,9 @@ PyMODINIT_FUNC PyInit__fastcall(void) {
                                    .m_size = -1, .m_methods = functions};
   import_array();
   PyObject *module = PyModule_Create(&definition);
-  if (module && (PyModule_AddType(module, &OwnerType) || PyModule_AddType(module, &PlanType) ||
-                 PyModule_AddType(module, &DispatcherType))) {
-    Py_CLEAR(module);
+  PyTypeObject *types[] = {&OwnerType, &PlanType, &DispatcherType, &NamespaceType};
+  for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++) {
+    if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
   }
   return module;
 }

@@ -21,14 +21,19 @@ static size_t size_in_bytes(PyArray_Descr *dtype, int ndim, const npy_intp *shap
 
 PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_t alignment,
                     bool zero) {
+  npy_intp size = size_in_bytes(dtype, ndim, shape);
   if (alignment <= _Alignof(max_align_t)) { /* what NumPy's default allocator gives */
     Py_INCREF(dtype);
-    PyObject *array = zero ? PyArray_Zeros(ndim, shape, dtype, 0)
-                           : PyArray_SimpleNewFromDescr(ndim, shape, dtype);
-    if (!array || is_aligned((PyArrayObject *)array, alignment)) return array;
+    /* calloc can skip pages that are fresh from the system, but is slower for small sizes. */
+    const bool by_calloc = zero && size >= 1 << 16;
+    PyObject *array = by_calloc ? PyArray_Zeros(ndim, shape, dtype, 0)
+                                : PyArray_SimpleNewFromDescr(ndim, shape, dtype);
+    if (!array) return NULL;
+    if (zero && !by_calloc) memset(PyArray_DATA((PyArrayObject *)array), 0, size);
+    if (is_aligned((PyArrayObject *)array, alignment)) return array;
     Py_DECREF(array);
   }
-  npy_intp size = size_in_bytes(dtype, ndim, shape) + alignment;
+  size += alignment;
   PyObject *block = zero ? PyArray_ZEROS(1, &size, NPY_UINT8, 0)
                          : PyArray_EMPTY(1, &size, NPY_UINT8, 0);
   if (!block) return NULL;
@@ -50,14 +55,10 @@ static bool has_kernel_layout(PyArrayObject *array, size_t alignment) {
   return PyArray_ISCARRAY_RO(array) && is_aligned(array, alignment); /* native-endian, too */
 }
 
-/* Whether the kernel can be given array `index` itself. Arrays of another layout are replaced by
- * copies, so only those of the kernel's layout can get in each other's way. */
-static inline bool fits(const Plan *self, PyObject *const *objects, Py_ssize_t count,
-                        Py_ssize_t index) {
-  PyArrayObject *const *arrays = (PyArrayObject *const *)objects, *array = arrays[index];
-  const size_t alignment = self->native->host.alignment;
-  if (!has_kernel_layout(array, alignment)) return false;
-  if (index < self->native->num_inputs && !PyBytes_AS_STRING(self->mutated)[index]) return true;
+/* Arrays of another layout are replaced by copies, so they are in nobody's way. */
+static bool can_be_written(PyArrayObject *const *arrays, Py_ssize_t count, Py_ssize_t index,
+                           size_t alignment) {
+  PyArrayObject *array = arrays[index];
   if (!PyArray_ISWRITEABLE(array)) return false;
   const uintptr_t start = (uintptr_t)PyArray_DATA(array), end = start + bytes_of(array);
   for (Py_ssize_t i = 0; i < count; i++) {
@@ -70,12 +71,35 @@ static inline bool fits(const Plan *self, PyObject *const *objects, Py_ssize_t c
   return true;
 }
 
-static PyObject *stage(Plan *self, Owner *state, PyObject *const *arrays, Py_ssize_t count) {
-  char unfit[count];
-  for (Py_ssize_t i = 0; i < count; i++) unfit[i] = !fits(self, arrays, count, i);
-  return PyObject_CallMethod((PyObject *)self, "_stage", "ONy#",
-                             state ? (PyObject *)state : Py_None, tuple_of(arrays, count), unfit,
-                             count);
+/* Whether the kernel can be given array `index` itself. */
+static inline bool fits(const Plan *self, PyObject *const *objects, Py_ssize_t count,
+                        Py_ssize_t index) {
+  PyArrayObject *const *arrays = (PyArrayObject *const *)objects;
+  const size_t alignment = self->native->host.alignment;
+  const bool written = index >= self->native->num_inputs || PyBytes_AS_STRING(self->mutated)[index];
+  return has_kernel_layout(arrays[index], alignment) &&
+         (!written || can_be_written(arrays, count, index, alignment));
+}
+
+/* Bytes with a flag for each array. */
+static PyObject *unfit(PyObject *self, PyObject *const *arrays, Py_ssize_t count) {
+  PyObject *flags = PyBytes_FromStringAndSize(NULL, count);
+  for (Py_ssize_t i = 0; flags && i < count; i++) {
+    PyBytes_AS_STRING(flags)[i] = !fits((Plan *)self, arrays, count, i);
+  }
+  return flags;
+}
+
+static PyObject *stage(PyObject *self, Owner *state, PyObject *const *arrays, Py_ssize_t count) {
+  static PyObject *name;
+  if (!name && !(name = PyUnicode_InternFromString("_stage"))) return NULL;
+  PyObject *tuple = tuple_of(arrays, count), *flags = tuple ? unfit(self, arrays, count) : NULL;
+  PyObject *owner = state ? (PyObject *)state : Py_None;
+  PyObject *result =
+      flags ? PyObject_CallMethodObjArgs(self, name, owner, tuple, flags, NULL) : NULL;
+  Py_XDECREF(tuple);
+  Py_XDECREF(flags);
+  return result;
 }
 
 PyObject *plan_replay(PyObject *object, Owner *state, PyObject *const *given, Py_ssize_t count) {
@@ -83,7 +107,7 @@ PyObject *plan_replay(PyObject *object, Owner *state, PyObject *const *given, Py
   const MXShimPlan *plan = self->native;
   const int in = plan->num_inputs, out = plan->num_outputs;
   for (Py_ssize_t i = 0; i < count; i++) {
-    if (!fits(self, given, count, i)) return stage(self, state, given, count);
+    if (!fits(self, given, count, i)) return stage(object, state, given, count);
   }
 
   PyObject *outputs[out + 1], *result = NULL;
@@ -103,7 +127,11 @@ PyObject *plan_replay(PyObject *object, Owner *state, PyObject *const *given, Py
     if (!allocate) sizes[ready] = bytes_of((PyArrayObject *)outputs[ready]);
   }
 
-  MXShimCall call = {.data = data, .to_zero = zero && !allocate ? sizes : NULL};
+  /* Libraries cache on version IDs, and nothing tells us whether an array has changed. */
+  static size_t next_version = 1;
+  MXShimCall call = {
+      .data = data, .to_zero = zero && !allocate ? sizes : NULL, .first_version = next_version};
+  next_version += in + out;
   int status;
   Py_BEGIN_ALLOW_THREADS
   status = api->invoke(plan, state ? state->native : NULL, &call);
@@ -116,14 +144,21 @@ release:
   return result;
 }
 
-static PyObject *plan_run(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+static bool are_operands(PyObject *self, PyObject *const *arrays, Py_ssize_t count) {
   const MXShimPlan *plan = ((Plan *)self)->native;
-  const Py_ssize_t extra = count - 1 - plan->num_inputs;
-  bool ok = extra == 0 || extra == plan->num_outputs;
-  for (Py_ssize_t i = 1; ok && i < count; i++) ok = PyArray_Check(args[i]);
+  bool ok = count == plan->num_inputs || count == plan->num_inputs + plan->num_outputs;
+  for (Py_ssize_t i = 0; ok && i < count; i++) ok = PyArray_Check(arrays[i]);
+  return ok || PyErr_BadArgument();
+}
+
+static PyObject *plan_run(PyObject *self, PyObject *const *args, Py_ssize_t count) {
   Owner *state;
-  if (!(ok ? owner_or_none(args[0], &state) : PyErr_BadArgument())) return NULL;
+  if (!are_operands(self, args + 1, count - 1) || !owner_or_none(args[0], &state)) return NULL;
   return plan_replay(self, state, args + 1, count - 1);
+}
+
+static PyObject *plan_unfit(PyObject *self, PyObject *const *arrays, Py_ssize_t count) {
+  return are_operands(self, arrays, count) ? unfit(self, arrays, count) : NULL;
 }
 
 static PyObject *plan_empty_like(PyObject *self, PyObject *object) {
@@ -178,7 +213,8 @@ PyTypeObject PlanType = {
     .tp_new = plan_new,
     .tp_dealloc = plan_dealloc,
     .tp_methods = (PyMethodDef[]){
-        {"run", (PyCFunction)(void (*)(void))plan_run, METH_FASTCALL, NULL},
+        {"run", FASTCALL(plan_run), NULL},
+        {"unfit", FASTCALL(plan_unfit), NULL},
         {"empty_like", plan_empty_like, METH_O, NULL},
         {"create_state", plan_create_state, METH_NOARGS, NULL},
         {0},

@@ -28,10 +28,11 @@ static inline bool put_bytes(Signature *signature, const void *bytes, size_t siz
 static inline bool put_array(Signature *signature, PyObject *object) {
   PyArrayObject *array = (PyArrayObject *)object;
   const int ndim = PyArray_NDIM(array);
-  if (!put_tag(signature, ARRAY, ndim) || !put(signature, PyArray_TYPE(array))) return false;
-  for (int i = 0; i < ndim; i++) {
-    if (!put(signature, PyArray_DIM(array, i))) return false;
-  }
+  uint64_t *words = signature->words + signature->length;
+  if (signature->length + 1 + ndim > SIGNATURE_WORDS) return false;
+  signature->length += 1 + ndim;
+  words[0] = ((uint64_t)PyArray_TYPE(array) << 8 | ndim) << 8 | ARRAY;
+  for (int i = 0; i < ndim; i++) words[1 + i] = PyArray_DIM(array, i);
   signature->arrays[signature->num_arrays++] = object;
   return true;
 }

@@ -21,6 +21,9 @@ StrPath = str | os.PathLike[str]
 # merges the statics of inline functions across libraries, even under RTLD_LOCAL, and a rebuilt
 # library would inherit the old one's.
 _EXPORTS = "{ global: initialize; *; local: _Z*; };\n"
+_FLAGS = ("-O3", "-fPIC", "-fno-plt", "-fno-semantic-interposition", "-pthread")
+# Half of a small call goes to lib_api.cc's constructors, which inlining makes cheaper.
+_SDK_FLAGS = ("-finline-limit=2000", "-w")
 _SOURCE_SUFFIXES = {".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu"}
 
 
@@ -90,7 +93,7 @@ def _build(files: list[Path], target: Path, sdk: sdks.Sdk, extra: list[str]) -> 
         shutil.copyfile(sdk.header, scratch / "mxnet" / "lib_api.h")
         (scratch / "exports.map").write_text(_EXPORTS)
         includes = [scratch, scratch / "mxnet", get_include()]
-        command = [*compiler, "-O3", "-fPIC", "-pthread"]
+        command = [*compiler, *_FLAGS]
         command += [part for folder in includes for part in ("-isystem", str(folder))]
         if sdk.source and all(file.name != "lib_api.cc" for file in files):
             files = [*files, _sdk_object(sdk, sdk.source, compiler, command, extra, scratch)]
@@ -110,13 +113,13 @@ def _sdk_object(
 ) -> Path:
     """Compile lib_api.cc, which takes longer than most operators, once for each set of options."""
     version = _run([*compiler, "--version"], source)
-    recipe = (compiler, version, os.uname().machine, extra)
+    recipe = (compiler, version, os.uname().machine, _FLAGS, _SDK_FLAGS, extra)
     digest = hashlib.sha256(repr(recipe).encode() + sdk.header.read_bytes() + source.read_bytes())
     cached = sdks.cache_directory() / "objects" / f"{digest.hexdigest()[:32]}.o"
     if cached.is_file():
         return cached
     fresh = scratch / "lib_api.o"
-    _run([*command, "-c", str(source), "-o", str(fresh), *extra, "-w"], source)
+    _run([*command, *_SDK_FLAGS, "-c", str(source), "-o", str(fresh), *extra], source)
     with contextlib.suppress(OSError):  # a build with its own SDK needs no writable cache
         cached.parent.mkdir(parents=True, exist_ok=True)
         os.replace(shutil.copyfile(fresh, cached.with_suffix(scratch.name)), cached)

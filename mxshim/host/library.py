@@ -3,11 +3,13 @@
 import difflib
 import operator
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from mxshim import _fastcall
 from mxshim.abi import ffi
 from mxshim.errors import OpError
 from mxshim.host.op import Op
@@ -49,7 +51,7 @@ class _Ops(dict[str, Op]):
         raise KeyError(self.explain_missing(str(name)))
 
 
-class Library:
+class Library(_fastcall.Namespace):
     """A loaded library. Each operator is an attribute, and an item of `ops`."""
 
     path: Path
@@ -67,12 +69,14 @@ class Library:
         self.partitioners = _transforms("partitioner", native.partitioners)
         for table in (self.ops, self.passes, self.partitioners):
             for name, value in table.items():
-                self.__dict__.setdefault(name, value)
+                self.__dict__.setdefault(sys.intern(name), value)
 
-    def __getattr__(self, name: str) -> Op:
-        if name.startswith("__") or name == "_ops":
-            raise AttributeError(name)
-        raise AttributeError(self._ops.explain_missing(name))
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Op: ...
+
+    def _missing(self, name: str) -> NoReturn:
+        raise AttributeError(name if name.startswith("_") else self._ops.explain_missing(name))
 
     def __repr__(self) -> str:
         return f"<mxshim.Library {self.path} (ABI {self.abi_version}): {_abridged(self.ops)}>"

@@ -60,7 +60,7 @@ class Op(_fastcall.Dispatcher):
         return tuple(map(TensorSpec._make, plan.outputs))
 
     def vjp(self, /, *inputs: Any, **attributes: Any) -> tuple[Any, Pullback]:
-        """Return the result and its pullback, which keeps copies of the inputs and outputs."""
+        """Return the result, and a pullback that maps its gradients to those of the inputs."""
         planner = self._planner
         forward, arrays = planner.prepare(inputs, self._attrs("vjp", attributes))
         backward = planner.backward(forward)

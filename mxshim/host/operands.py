@@ -32,10 +32,11 @@ def to_array(op_name: str, role: str, value: Any, default: Any = np.float32) -> 
 
 
 def to_inputs(op_name: str, values: Sequence[Any]) -> list[Array]:
-    return [
-        value if type(value) is np.ndarray else to_array(op_name, f"input {index}", value)
-        for index, value in enumerate(values)
-    ]
+    arrays = list(values)
+    for index, value in enumerate(values):
+        if type(value) is not np.ndarray:
+            arrays[index] = to_array(op_name, f"input {index}", value)
+    return arrays
 
 
 def to_specs(op_name: str, values: Sequence[Any]) -> tuple[Spec, ...]:

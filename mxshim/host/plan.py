@@ -46,6 +46,13 @@ class Plan(_fastcall.Plan):
         duplicate[...] = array
         return duplicate
 
+    def with_copies(self, arrays: Sequence[Array], flags: bytes) -> list[Array]:
+        """Return `arrays`, with a copy in place of each one that is flagged."""
+        staged, index = list(arrays), -1
+        while (index := flags.find(1, index + 1)) >= 0:
+            staged[index] = self.copy(staged[index])
+        return staged
+
     def written(self, arrays: Sequence[Array]) -> list[int]:
         """Return the positions that the kernel writes to, once it is clear that it may."""
         first_output = len(self.mutated)
@@ -69,18 +76,13 @@ class Plan(_fastcall.Plan):
         """Run on copies of the arrays that C found unfit, and copy back those that are written."""
         first_output = len(self.mutated)
         if len(arrays) == first_output and 1 not in self.mutated:
-            return self.run(
-                state, *[self.copy(a) if bad else a for a, bad in zip(arrays, unfit, strict=True)]
-            )
+            return self.run(state, *self.with_copies(arrays, unfit))
         written = self.written(arrays)
         # Outputs are copied back last, so one that overlaps a mutated input wins.
         after_mutated = any(unfit[index] for index in written if index < first_output)
-        staged = list(arrays)
-        for index, array in enumerate(arrays):
-            if index < first_output:
-                if unfit[index]:
-                    staged[index] = self.copy(array)
-            elif unfit[index] or after_mutated:
+        staged = self.with_copies(arrays, unfit[:first_output])
+        for index, array in enumerate(arrays[first_output:], first_output):
+            if unfit[index] or after_mutated:
                 # A kernel that is spared the zeroing may rely on what out= held.
                 staged[index] = self.empty_like(array) if self.zeroes else self.copy(array)
         result = self.run(state, *staged)

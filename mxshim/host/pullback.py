@@ -2,24 +2,28 @@
 
 from typing import Any
 
-from mxshim import _fastcall
+import numpy as np
+
+from mxshim._fastcall import Owner, fingerprint
 from mxshim.host.operands import to_gradient
 from mxshim.host.plan import Plan
 from mxshim.tensor import Array, describe
 
 
 class Pullback:
-    """Maps one gradient for each output to a tuple with one gradient for each input."""
+    """Maps one gradient for each output to a tuple with one gradient for each input.
 
-    __slots__ = ("_backward", "_forward", "_saved", "_state")
+    It holds the call's inputs and outputs without copying them, and refuses to run once they have
+    changed.
+    """
 
-    def __init__(
-        self, forward: Plan, backward: Plan, state: _fastcall.Owner | None, saved: list[Array]
-    ) -> None:
-        self._forward = forward
-        self._backward = backward
-        self._state = state
-        self._saved = saved
+    __slots__ = ("_backward", "_fingerprint", "_forward", "_saved", "_state")
+
+    _forward: Plan
+    _backward: Plan
+    _state: Owner | None
+    _saved: list[Array]
+    _fingerprint: int
 
     def __call__(self, *gradients: Any) -> tuple[Array, ...]:
         name, outputs = self._forward.name, self._forward.outputs
@@ -28,7 +32,15 @@ class Pullback:
                 f"{name}: the pullback takes one gradient for each output "
                 f"({describe(outputs)}), but got {len(gradients)}"
             )
-        arrays = [to_gradient(name, i, value, outputs[i]) for i, value in enumerate(gradients)]
+        arrays = list(gradients)
+        for index, value in enumerate(gradients):
+            if type(value) is not np.ndarray or (value.shape, value.dtype) != outputs[index]:
+                arrays[index] = to_gradient(name, index, value, outputs[index])
+        if fingerprint(*self._saved) != self._fingerprint:
+            raise ValueError(
+                f"{name}: an input or output was changed in place after vjp(), and the gradient "
+                "needs its old values; change a copy instead"
+            )
         result = self._backward.run(self._state, *arrays, *self._saved)
         return result if type(result) is tuple else (result,)
 
@@ -37,22 +49,19 @@ class Pullback:
 
 
 def record(
-    forward: Plan, backward: Plan, state: _fastcall.Owner | None, inputs: list[Array]
+    forward: Plan, backward: Plan, state: Owner | None, inputs: list[Array]
 ) -> tuple[Any, Pullback]:
-    """Run `forward`, and keep what `backward` needs.
-
-    Nothing says when a NumPy array is written to, so the kernels see arrays that the caller
-    cannot reach, and reusing a buffer before the pullback runs leaves the gradient right.
-    """
+    """Run `forward`, and keep the very buffers that it saw: a state may point into them."""
+    saved = forward.with_copies(inputs, forward.unfit(*inputs))
+    # Later calls are expected to change these again, so the pullback gets its own.
     mutated = forward.written(inputs) if 1 in forward.mutated else ()
-    saved = [forward.copy(array) for array in inputs]
+    for index in mutated:
+        saved[index] = forward.copy(inputs[index])
     result = forward.run(state, *saved)
     for index in mutated:
         inputs[index][...] = saved[index]
-    if type(result) is tuple:
-        saved += result
-        result = tuple([forward.copy(array) for array in result])
-    else:
-        saved.append(result)
-        result = forward.copy(result)
-    return result, Pullback(forward, backward, state, saved)
+    saved += result if type(result) is tuple else (result,)
+    pullback = Pullback()
+    pullback._forward, pullback._backward, pullback._state = forward, backward, state
+    pullback._saved, pullback._fingerprint = saved, fingerprint(*saved)
+    return result, pullback

@@ -1,0 +1,43 @@
+/* Telling whether arrays have changed, which NumPy does not record. This guards against accidents
+ * only: any one changed word is certain to show, and more than one all but certain. */
+#include "python/fastcall.h"
+
+enum { LANES = 8, BLOCK = LANES * sizeof(uint64_t), WORTH_RELEASING_GIL = 1 << 16 };
+
+/* One-to-one in each argument. */
+static inline uint64_t mix(uint64_t hash, uint64_t word) {
+  hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+  return hash ^ hash >> 29;
+}
+
+static inline void mix_block(uint64_t *lanes, const char *block) {
+#pragma GCC unroll 8
+  for (int i = 0; i < LANES; i++) {
+    uint64_t word;
+    memcpy(&word, block + i * sizeof word, sizeof word);
+    lanes[i] = mix(lanes[i], word);
+  }
+}
+
+static uint64_t hash_bytes(uint64_t hash, const char *bytes, size_t size) {
+  uint64_t lanes[LANES] = {size};
+  for (; size >= BLOCK; size -= BLOCK, bytes += BLOCK) mix_block(lanes, bytes);
+  char tail[BLOCK] = {0};
+  mix_block(lanes, memcpy(tail, bytes, size));
+#pragma GCC unroll 8
+  for (int i = 0; i < LANES; i++) hash = mix(hash, lanes[i]);
+  return hash;
+}
+
+PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *const *arrays, Py_ssize_t count) {
+  uint64_t hash = 0;
+  for (Py_ssize_t i = 0; i < count; i++) {
+    PyArrayObject *array = (PyArrayObject *)arrays[i];
+    if (!PyArray_Check(array) || !PyArray_IS_C_CONTIGUOUS(array)) return PyErr_BadArgument(), NULL;
+    const size_t size = PyArray_NBYTES(array);
+    PyThreadState *thread = size >= WORTH_RELEASING_GIL ? PyEval_SaveThread() : NULL;
+    hash = hash_bytes(hash, PyArray_DATA(array), size);
+    if (thread) PyEval_RestoreThread(thread);
+  }
+  return PyLong_FromUnsignedLongLong(hash);
+}
