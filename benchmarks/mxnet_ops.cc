@@ -1,0 +1,77 @@
+// The operators that both mxshim and MXNet load, and the bare C loop that is their floor.
+#include <algorithm>
+
+#include "kernels.h"
+#include "mxnet/lib_api.h"
+
+using namespace mxnet::ext;
+using Attrs = std::unordered_map<std::string, std::string>;
+using Tensors = std::vector<MXTensor>;
+
+static MXReturnValue two_to_one(const Attrs &, int *inputs, int *outputs) {
+  *inputs = 2;
+  *outputs = 1;
+  return MX_SUCCESS;
+}
+
+template <class T>
+static MXReturnValue like_first(const Attrs &, std::vector<T> *in, std::vector<T> *out) {
+  out->at(0) = in->at(1) = in->at(0);
+  return MX_SUCCESS;
+}
+
+static float *floats(Tensors *tensors, int index) { return (*tensors)[index].data<float>(); }
+
+static MXReturnValue add(const Attrs &, Tensors *in, Tensors *out, const OpResource &) {
+  add_floats(floats(in, 0), floats(in, 1), floats(out, 0), (*out)[0].size());
+  return MX_SUCCESS;
+}
+
+static MXReturnValue add_backward(const Attrs &, Tensors *in, Tensors *out, const OpResource &) {
+  for (int i : {0, 1}) std::copy_n(floats(in, 0), (*in)[0].size(), floats(out, i));
+  return MX_SUCCESS;
+}
+
+static MXReturnValue axpby(const Attrs &attrs, Tensors *in, Tensors *out, const OpResource &) {
+  axpby_floats(floats(in, 0), floats(in, 1), floats(out, 0), (*out)[0].size(),
+               std::stof(attrs.at("alpha")), std::stof(attrs.at("beta")));
+  return MX_SUCCESS;
+}
+
+struct StatefulAdd : CustomStatefulOp {
+  MXReturnValue Forward(Tensors *in, Tensors *out, const OpResource &res) override {
+    return add(attrs, in, out, res);
+  }
+  const Attrs attrs;
+};
+
+static MXReturnValue create(const Attrs &, const MXContext &,
+                            const std::vector<std::vector<unsigned>> &, const std::vector<int>,
+                            CustomStatefulOp **state) {
+  *state = CustomStatefulOp::create<StatefulAdd>();
+  return MX_SUCCESS;
+}
+
+#define BINARY(name) \
+  REGISTER_OP(name).setParseAttrs(two_to_one).setInferType(like_first).setInferShape(like_first)
+BINARY(my_add).setForward(add, "cpu").setBackward(add_backward, "cpu");
+BINARY(my_axpby).setForward(axpby, "cpu");
+BINARY(my_stateful_add).setCreateOpState(create, "cpu");
+
+MXReturnValue initialize(int) { return MX_SUCCESS; }
+
+// Calls the library's entry point `times` times, into an output that already exists.
+extern "C" void bare_loop(long times, int num_attrs, float *a, float *b, float *y, int64_t size) {
+  const char *keys[] = {"alpha", "beta"}, *values[] = {"2.0", "3.0"}, *cpu[] = {"cpu", "cpu"};
+  const int64_t *shapes[] = {&size, &size};
+  void *in[] = {a, b}, *out[] = {y};
+  int ndims[] = {1, 1}, zeros[] = {0, 0};
+  size_t versions[] = {0, 0};
+  while (times--) {
+    _opCallFCompute(num_attrs ? axpby : add, keys, values, num_attrs, shapes, ndims, in, zeros,
+                    versions, cpu, zeros, 2, shapes, ndims, out, zeros, versions, cpu, zeros, 1,
+                    nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, zeros, zeros,
+                    nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
+                    nullptr, nullptr);
+  }
+}

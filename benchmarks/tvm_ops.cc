@@ -1,0 +1,35 @@
+// The same kernels, exported through tvm-ffi.
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+
+#include <cstdlib>
+
+#include "kernels.h"
+
+using tvm::ffi::Tensor;
+using tvm::ffi::TensorView;
+
+static float *floats(TensorView tensor) { return static_cast<float *>(tensor.data_ptr()); }
+
+static void add(TensorView a, TensorView b, TensorView y) {
+  add_floats(floats(a), floats(b), floats(y), y.numel());
+}
+
+static void axpby(TensorView a, TensorView b, TensorView y, double alpha, double beta) {
+  axpby_floats(floats(a), floats(b), floats(y), y.numel(), alpha, beta);
+}
+
+struct Malloc {
+  void AllocData(DLTensor *tensor) { tensor->data = std::malloc(tvm::ffi::GetDataSize(*tensor)); }
+  void FreeData(DLTensor *tensor) { std::free(tensor->data); }
+};
+
+static Tensor add_new(TensorView a, TensorView b) {
+  Tensor y = Tensor::FromNDAlloc(Malloc(), a.shape(), a.dtype(), a.device());
+  add(a, b, y);
+  return y;
+}
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(add, add);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(axpby, axpby);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(add_new, add_new);
