@@ -15,14 +15,16 @@ from setuptools.command.build_ext import build_ext
 
 CSRC = Path("csrc")
 PUBLIC_HEADERS = CSRC / "include" / "mxshim"
-SOURCE_FOLDERS = {"mxshim._native": ["core", "host"], "mxshim._fastcall": ["python"]}
+SOURCE_FOLDERS = {"mxshim._native": ["core", "host", "provider"], "mxshim._fastcall": ["python"]}
 # In dependency order, as cffi reads declarations top to bottom.
 CFFI_HEADERS = [
     "include/mxshim/value.h",
     "include/mxshim/op_abi.h",
     "core/status.h",
     "core/owner.h",
+    "core/gate.h",
     "host/host.h",
+    "provider/provider.h",
 ]
 STANDARDS = {".c": "-std=gnu11", ".cc": "-std=gnu++17"}
 FLAGS = ["-O2", "-fvisibility=hidden", "-fno-plt", "-fexceptions", "-Wall", "-Wextra"]
@@ -34,7 +36,7 @@ def write_cffi_module(target: Path) -> None:
     for header in CFFI_HEADERS:
         text = (CSRC / header).read_text(encoding="utf-8")
         for region in re.findall(r"/\* cdef \*/(.*?)/\* end cdef \*/", text, re.DOTALL):
-            ffi.cdef(region)
+            ffi.cdef(region.replace("MXSHIM_IN_PYTHON", 'extern "Python+C"'))
     ffi.set_source("mxshim._native", "".join(f'#include "{name}"\n' for name in CFFI_HEADERS))
     target.parent.mkdir(parents=True, exist_ok=True)
     ffi.emit_c_code(str(target))

@@ -10,6 +10,8 @@ from mxshim.host.library import Library, load
 from mxshim.host.op import Op
 from mxshim.host.random import seed
 from mxshim.host.state import State
+from mxshim.provider.registry import provider_path, register
+from mxshim.provider.stateful import StatefulOp
 from mxshim.tensor import TensorSpec
 
 __all__ = [
@@ -20,12 +22,15 @@ __all__ = [
     "Op",
     "OpError",
     "State",
+    "StatefulOp",
     "TensorSpec",
     "abi",
     "build",
     "get_include",
     "live_objects",
     "load",
+    "provider_path",
+    "register",
     "seed",
 ]
 

@@ -4,12 +4,20 @@ import atexit
 
 from mxshim.abi import lib
 
-_KINDS = {"state": lib.MXSHIM_KIND_STATE}
+_KINDS = {"state": lib.MXSHIM_KIND_STATE, "python_state": lib.MXSHIM_KIND_PYTHON_STATE}
 
-# Destructors must run while the libraries' statics, and Python itself, are still whole.
-atexit.register(lib.mxshim_close_all)
+
+@atexit.register
+def _shut_down() -> None:
+    # Destructors must run while the libraries' statics, and Python itself, are still whole.
+    lib.mxshim_close_all()
+    lib.mxshim_gate_shut()
 
 
 def live_objects() -> dict[str, int]:
-    """Return how many objects of each kind the C side owns now."""
+    """Return how many objects of each kind the C side owns now.
+
+    "state" counts the states that mxshim holds as a host. "python_state" counts the instances of
+    Python operators that any host holds, MXNet included.
+    """
     return {name: lib.mxshim_live_count(kind) for name, kind in _KINDS.items()}

@@ -1,5 +1,6 @@
 """The one place where a status from C becomes an exception."""
 
+from mxshim._fastcall import take_exception
 from mxshim.abi import ffi, lib
 from mxshim.errors import OpError, WorkspaceError
 
@@ -29,6 +30,8 @@ _CAUSES: dict[int, tuple[type[Exception], str]] = {
         "it would wait forever, for a call that is itself waiting for this one",
     ),
     lib.MXSHIM_GAVE_UP: (OpError, "the interpreter is exiting, and another thread is in a call"),
+    lib.MXSHIM_SHUT: (OpError, "the interpreter is exiting, so Python operators no longer run"),
+    lib.MXSHIM_RAISED: (OpError, "Python code raised an exception"),
 }
 
 
@@ -43,5 +46,7 @@ def take_cause(status: int) -> tuple[type[Exception], str]:
 
 def take_error(status: int, context: str) -> BaseException:
     """Return the exception for this thread's failure; `context` says what was being done."""
+    if status == lib.MXSHIM_RAISED and (raised := take_exception()) is not None:
+        return raised
     kind, cause = take_cause(status)
     return kind(f"{context}: {cause}")

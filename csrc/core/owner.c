@@ -9,9 +9,6 @@
 
 #include "core/status.h"
 
-/* How long fork and exit wait for a call on another thread, which may never end. */
-enum { PATIENCE_SECONDS = 1 };
-
 /* An owner's `turn` is the address of the Thread that holds it, or 0. An uncontended call takes
  * and gives it back with one compare-and-swap each. While this bit is set those fail, and `turn`
  * changes only under the mutex. */
@@ -41,6 +38,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t turn_passed = PTHREAD_COND_INITIALIZER;
 static LIST_HEAD(, MXShimOwner) owners[MXSHIM_NUM_KINDS];
 static long live_counts[MXSHIM_NUM_KINDS];
+static bool all_closed;
 static _Thread_local Thread self;
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
@@ -58,7 +56,7 @@ static void give_turn(MXShimOwner *owner, Thread *thread) {
 static struct timespec deadline(void) {
   struct timespec time;
   clock_gettime(CLOCK_REALTIME, &time);
-  time.tv_sec += PATIENCE_SECONDS;
+  time.tv_sec += MXSHIM_PATIENCE_SECONDS;
   return time;
 }
 
@@ -150,17 +148,18 @@ void mxshim_owner_leave(MXShimOwner *owner) {
 
 static void close_locked(MXShimOwner *owner, bool abandon) {
   if (!owner->status) owner->status = MXSHIM_CLOSED;
-  const bool holding = (owner->live || !holder_of(owner)) && take_turn(owner) == MXSHIM_OK;
+  const bool worth_waiting = owner->live && !all_closed;
+  const bool holding = (worth_waiting || !holder_of(owner)) && take_turn(owner) == MXSHIM_OK;
   owner->abandoned |= abandon;
   if (holding) end_turn(owner);
 }
 
 static int close_owner(MXShimOwner *owner, bool abandon) {
-  const int earlier = mxshim_failure_status();
+  const bool failed_earlier = mxshim_failure_status(); /* that one is for another caller */
   lock();
   close_locked(owner, abandon);
   unlock();
-  return earlier ? MXSHIM_OK : mxshim_failure_status();
+  return failed_earlier ? MXSHIM_OK : mxshim_failure_status();
 }
 
 int mxshim_owner_close(MXShimOwner *owner) { return close_owner(owner, false); }
@@ -193,6 +192,7 @@ void mxshim_close_all(void) {
   for (int kind = MXSHIM_KIND_LIBRARY + 1; kind < MXSHIM_NUM_KINDS; kind++) {
     for (MXShimOwner *owner; (owner = newest_open(kind));) close_locked(owner, false);
   }
+  all_closed = true;
   unlock();
 }
 

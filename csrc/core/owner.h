@@ -9,16 +9,20 @@
 extern "C" {
 #endif
 
+/* How long fork and exit wait for a call on another thread, which may never end. */
+enum { MXSHIM_PATIENCE_SECONDS = 1 };
+
 /* cdef */
 typedef struct MXShimOwner MXShimOwner;
 
-/* A library is an owner that never closes: entering it is what serialises its calls. */
-enum { MXSHIM_KIND_LIBRARY, MXSHIM_KIND_STATE, MXSHIM_NUM_KINDS };
+/* A library is an owner that never closes: entering it is what serialises its calls.
+ * At exit the kinds close in this order, so each may depend on those after it. */
+enum { MXSHIM_KIND_LIBRARY, MXSHIM_KIND_STATE, MXSHIM_KIND_PYTHON_STATE, MXSHIM_NUM_KINDS };
 
 /* How many pointers of this kind have not been destroyed yet. */
 long mxshim_live_count(int kind);
 
-/* Closes every owner, newest first. From here on this thread's waits are bounded. */
+/* Closes every owner, newest first. From here on, no close waits without a bound. */
 void mxshim_close_all(void);
 /* end cdef */
 

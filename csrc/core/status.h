@@ -2,6 +2,8 @@
 #ifndef MXSHIM_CORE_STATUS_H_
 #define MXSHIM_CORE_STATUS_H_
 
+#include "mxshim/value.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -20,17 +22,29 @@ enum {
   MXSHIM_CLOSED,
   MXSHIM_TORN,               /* a call was in flight when the process forked */
   MXSHIM_DEADLOCK,
-  MXSHIM_GAVE_UP             /* a wait ran out of patience at exit */
+  MXSHIM_GAVE_UP,            /* a wait ran out of patience at exit */
+  MXSHIM_SHUT,               /* the gate to Python is shut */
+  MXSHIM_RAISED              /* by Python code: the failure holds the exception */
 };
 
 /* Records a copy of `detail` for this thread, and returns `status`. */
 int mxshim_fail(int status, const char *detail);
 const char *mxshim_failure_detail(void);
 void mxshim_failure_clear(void);
-/* end cdef */
-
 /* The status of the failure that this thread has not cleared yet. */
 int mxshim_failure_status(void);
+/* end cdef */
+
+typedef struct {
+  int status;
+  char *detail; /* from malloc */
+  void *exception;
+  MXShimDestroy release; /* for `exception` */
+} MXShimFailure;
+
+/* These two move a failure, with all that it owns, out of this thread and into it. */
+MXShimFailure mxshim_failure_take(void);
+int mxshim_failure_set(MXShimFailure failure);
 
 #ifdef __cplusplus
 }

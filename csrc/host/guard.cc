@@ -32,6 +32,10 @@ std::string describe_current_exception() {
 }  // namespace
 
 int fail_in_library(const MXShimLibrary &library, int status, int first_message) noexcept {
+  // Our own provider leaves its failure on the thread, whole.
+  if (status == MXSHIM_FAILED && library.shares_failures && mxshim_failure_status()) {
+    return mxshim_failure_status();
+  }
   std::string detail;
   try {
     if (status == MXSHIM_THREW) detail = describe_current_exception() + '\n';

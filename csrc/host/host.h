@@ -6,6 +6,7 @@
 #ifndef MXSHIM_HOST_HOST_H_
 #define MXSHIM_HOST_HOST_H_
 
+#include "core/gate.h"
 #include "core/owner.h"
 #include "core/status.h"
 #include "mxshim/op_abi.h"
@@ -20,7 +21,8 @@ extern "C" {
 typedef struct {
   MXShimEntries entries;
   int abi;
-  MXShimOwner *turns;
+  MXShimOwner *turns;  /* NULL if it is always safe to enter */
+  int shares_failures; /* it reports through core/status.h */
 } MXShimLibrary;
 
 /* What _opRegGet says about one operator. */
@@ -97,10 +99,15 @@ uintptr_t mxshim_api(void);
 
 typedef struct {
   void **data;           /* inputs, then outputs */
+  void **holders;        /* the Python object that keeps each of those alive */
+  int count;
   const size_t *to_zero; /* NULL, or the bytes to clear in each output once the call is certain */
   size_t first_version;  /* the tensors get version IDs that count up from this one */
   int failed_in;         /* set when it is not the kernel that failed */
 } MXShimCall;
+
+/* The call that a kernel was given this allocator for, or NULL if the host is not ours. */
+const MXShimCall *mxshim_call_of(MXShimAlloc alloc_cpu, void *cpu_context);
 
 /* The vectorcall module links nothing: it gets these pointers, so that C state exists once. */
 typedef struct {
@@ -112,6 +119,10 @@ typedef struct {
   int (*owner_is_closed)(MXShimOwner *owner);
   int (*owner_free)(MXShimOwner *owner);
   void (*settle)(void);
+  MXShimFailure (*failure_take)(void);
+  int (*failure_set)(MXShimFailure failure);
+  bool (*gate_enter)(void);
+  void (*gate_leave)(const bool *entered);
 } MXShimApi;
 
 #ifdef __cplusplus

@@ -78,7 +78,7 @@ int compute(const Plan &plan, void *instance, const MXShimCall &call) {
   int *zeros = reinterpret_cast<int *>(lengths);
   void **nulls = reinterpret_cast<void **>(lengths);
   StreamsLoan streams;
-  Workspace workspace(plan.host.alignment);
+  Workspace workspace(call, plan.host.alignment);
 
   auto enter = [&](auto entry, auto... head) {
     return entry(head..., plan.shapes, plan.ndims, call.data, plan.dtypes.data(), versions,
@@ -154,10 +154,16 @@ uintptr_t mxshim_plan_new(const MXShimHost *host, int mode, MXShimToken token,
   return 0;
 }
 
+const MXShimCall *mxshim_call_of(MXShimAlloc alloc_cpu, void *cpu_context) {
+  using mxshim::Workspace;
+  return alloc_cpu == Workspace::alloc_cpu ? &static_cast<Workspace *>(cpu_context)->call : nullptr;
+}
+
 uintptr_t mxshim_api(void) {
   static const MXShimApi api = {
       mxshim::invoke,         mxshim::create_state, mxshim::plan_free, mxshim_owner_close,
-      mxshim_owner_is_closed, mxshim_owner_free,    mxshim_settle,
+      mxshim_owner_is_closed, mxshim_owner_free,    mxshim_settle,     mxshim_failure_take,
+      mxshim_failure_set,     mxshim_gate_enter,    mxshim_gate_leave,
   };
   return reinterpret_cast<uintptr_t>(&api);
 }

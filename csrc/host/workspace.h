@@ -16,7 +16,8 @@ namespace mxshim {
 // NULL, so a refusal unwinds the kernel instead.
 class Workspace {
  public:
-  explicit Workspace(size_t alignment) : alignment_(std::max(alignment, sizeof(Block))) {}
+  Workspace(const MXShimCall &call, size_t alignment)
+      : call(call), alignment_(std::max(alignment, sizeof(Block))) {}
   Workspace(const Workspace &) = delete;
   ~Workspace() {
     for (Block *block = blocks_.load(), *next; block; block = next) {
@@ -47,6 +48,8 @@ class Workspace {
   int explain(int status) const {
     return status && refusal_ ? mxshim_fail(refusal_, detail_) : status;
   }
+
+  const MXShimCall &call;
 
  private:
   struct Block {

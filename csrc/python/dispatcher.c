@@ -75,6 +75,14 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *Py
   return (PyObject *)self;
 }
 
+static PyObject *dispatcher_use_plans(PyObject *object, PyObject *plans) {
+  Dispatcher *self = (Dispatcher *)object;
+  if (!PyDict_Check(plans)) return PyErr_BadArgument(), NULL;
+  Py_CLEAR(self->last_key);
+  Py_SETREF(self->plans, Py_NewRef(plans));
+  Py_RETURN_NONE;
+}
+
 static void dispatcher_dealloc(PyObject *object) {
   Dispatcher *self = (Dispatcher *)object;
   Py_XDECREF(self->state);
@@ -92,5 +100,6 @@ PyTypeObject DispatcherType = {
     .tp_vectorcall_offset = offsetof(Dispatcher, vectorcall),
     .tp_call = PyVectorcall_Call,
     .tp_new = dispatcher_new,
+    .tp_methods = (PyMethodDef[]){{"_use_plans", dispatcher_use_plans, METH_O, NULL}, {0}},
     .tp_dealloc = dispatcher_dealloc,
 };

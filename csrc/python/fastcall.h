@@ -52,6 +52,14 @@ PyObject *plan_replay(PyObject *plan, Owner *state, PyObject *const *arrays, Py_
 PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_t alignment,
                     bool zero);
 
+/* exception.c */
+PyObject *exception_record(PyObject *module, PyObject *exception);
+void exception_record_current(void);
+PyObject *exception_take(PyObject *module, PyObject *arguments);
+
+/* serve.c */
+PyObject *serve(PyObject *module, PyObject *args);
+
 /* fingerprint.c */
 PyObject *fingerprint(PyObject *module, PyObject *const *arrays, Py_ssize_t count);
 

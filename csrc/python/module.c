@@ -26,6 +26,9 @@ static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *address) {
 static PyMethodDef functions[] = {
     {"bind", bind, METH_O, "Take the address of the C shim's table of functions."},
     {"fingerprint", FASTCALL(fingerprint), "Hash the bytes of contiguous arrays."},
+    {"record_exception", exception_record, METH_O, "Make it this thread's failure."},
+    {"take_exception", exception_take, METH_NOARGS, "Take this thread's exception, or None."},
+    {"serve", serve, METH_VARARGS, "Take the makers of kernels, and give the runner's address."},
     {0},
 };
 

@@ -110,11 +110,11 @@ PyObject *plan_replay(PyObject *object, Owner *state, PyObject *const *given, Py
     if (!fits(self, given, count, i)) return stage(object, state, given, count);
   }
 
-  PyObject *outputs[out + 1], *result = NULL;
+  PyObject *operands[in + out + 1], **outputs = operands + in, *result = NULL;
   void *data[in + out + 1];
   size_t sizes[out + 1];
   const bool allocate = count == in, zero = plan->host.zero_outputs;
-  for (int i = 0; i < in; i++) data[i] = PyArray_DATA((PyArrayObject *)given[i]);
+  for (int i = 0; i < in; i++) data[i] = PyArray_DATA((PyArrayObject *)(operands[i] = given[i]));
   int ready = 0;
   for (; ready < out; ready++) {
     const int i = in + ready;
@@ -129,8 +129,8 @@ PyObject *plan_replay(PyObject *object, Owner *state, PyObject *const *given, Py
 
   /* Libraries cache on version IDs, and nothing tells us whether an array has changed. */
   static size_t next_version = 1;
-  MXShimCall call = {
-      .data = data, .to_zero = zero && !allocate ? sizes : NULL, .first_version = next_version};
+  MXShimCall call = {.data = data, .holders = (void **)operands, .count = in + out,
+                     .to_zero = zero && !allocate ? sizes : NULL, .first_version = next_version};
   next_version += in + out;
   int status;
   Py_BEGIN_ALLOW_THREADS

@@ -117,10 +117,17 @@ def load(
         raise ValueError(f"mxnet_version must be a number such as 10901, not {mxnet_version}")
     file = Path(os.fsdecode(path)).absolute()
     native = open_library(file, mxnet_version)
+    return Library(file, native, host_for(native, alignment, zero_outputs, thread_safe))
+
+
+def host_for(
+    native: NativeLibrary, alignment: int = 1, zero_outputs: bool = True, thread_safe: bool = False
+) -> Any:
+    """Return an MXShimHost. The defaults suit Python operators, which need no alignment."""
     options = {
         "library": native.pointer,
         "exclusive": not thread_safe,
         "zero_outputs": bool(zero_outputs),
         "alignment": alignment,
     }
-    return Library(file, native, ffi.new("MXShimHost *", options))
+    return ffi.new("MXShimHost *", options)

@@ -7,6 +7,7 @@ from mxshim.host.attrs import pack
 from mxshim.host.operands import to_specs
 from mxshim.host.planner import Planner
 from mxshim.host.pullback import Pullback, record
+from mxshim.host.registry import Registration
 from mxshim.host.state import State
 from mxshim.tensor import TensorSpec
 
@@ -24,6 +25,7 @@ class Op(_fastcall.Dispatcher):
     def __new__(cls, planner: Planner) -> "Op":
         self = super().__new__(cls, planner.cache, 0, None)
         self._planner = planner
+        planner.library.live_ops.add(self)
         return self
 
     @property
@@ -73,7 +75,8 @@ class Op(_fastcall.Dispatcher):
         """Create a state for inputs like these, given as arrays or TensorSpecs.
 
         The state refuses other shapes unless `any_shape` is true, as it may have sized its buffers
-        by these. A creator that is never shown the inputs (ABI 7) needs none and takes any.
+        by these. A creator that is never shown the inputs (ABI 7, and Python operators) needs
+        none, and its state takes any.
         """
         planner = self._planner
         attrs = self._attrs("create_state", attributes)
@@ -89,7 +92,12 @@ class Op(_fastcall.Dispatcher):
             "subgraph": self.is_subgraph,
         }
         words = [*self.devices, *(trait for trait, present in traits.items() if present)]
-        return f"<mxshim.Op {self.name} of {self._planner.library.path.name}: {', '.join(words)}>"
+        return f"<mxshim.Op {self.name} of {self._planner.library.label}: {', '.join(words)}>"
+
+    def _redefine(self, registration: Registration) -> None:
+        """Send new calls to `registration`. States and pullbacks keep the planner they have."""
+        self._planner = Planner(self._planner.library, self._planner.host, registration)
+        self._use_plans(self._planner.cache)
 
     def _attrs(self, method: str, attributes: dict[str, Any]) -> tuple[bytes, int]:
         if "out" in attributes:

@@ -36,7 +36,7 @@ class Planner:
         # Holds plans under C's signatures, and what the methods below derive, under tuples.
         self.cache: dict[Hashable, Any] = {}
         self._cache_bytes = 0
-        self._host = host
+        self.host = host
         self._unusable = self._why_unusable()
 
     def remember(self, key: Hashable, value: Any, attrs: Attrs, num_tensors: int) -> None:
@@ -74,7 +74,7 @@ class Planner:
         if plan is not None:
             return plan
         self.require_usable()
-        inference = Inference(self._host, self.registration, attrs, inputs)
+        inference = Inference(self.host, self.registration, attrs, inputs)
         if (arity := self.cache.get(attrs)) is None:
             self.remember(attrs, arity := inference.arity(), attrs, 0)
         outputs = inference.outputs(arity)
@@ -117,7 +117,7 @@ class Planner:
             return self.forward(attrs, inputs)
         plan: Plan | None = self.cache.get(("creator", attrs))
         if plan is None:
-            Inference(self._host, self.registration, attrs, ()).arity()
+            Inference(self.host, self.registration, attrs, ()).arity()
             mode, token = lib.MXSHIM_STATE_FORWARD, self.kernels["cpu"]
             plan = self._plan(mode, token, attrs, ([], []), b"", ())
             plan.phase, plan.inputs = "forward", ()
@@ -136,7 +136,7 @@ class Planner:
         if self.stateful and not library.warned_of_leak and not library.abi.destroys_states:
             library.warned_of_leak = True
             warnings.warn(
-                f"{self.name}: {library.path.name} has ABI {library.abi.number}, which cannot "
+                f"{self.name}: {library.label} has ABI {library.abi.number}, which cannot "
                 "destroy a state, so each one leaks; reuse one from create_state(), or rebuild "
                 "the library for ABI 11",
                 ResourceWarning,
@@ -171,10 +171,10 @@ class Planner:
     ) -> Plan:
         dtypes = tuple([dtype for _, dtype in outputs])
         plan = Plan(
-            lib.mxshim_plan_new(self._host, mode, token, *attrs, *flat, len(mutated), len(outputs)),
+            lib.mxshim_plan_new(self.host, mode, token, *attrs, *flat, len(mutated), len(outputs)),
             dtypes,
             mutated,
         )
         plan.name, plan.attrs, plan.mutated, plan.outputs = self.name, attrs, mutated, outputs
-        plan.zeroes = self._host.zero_outputs
+        plan.zeroes = self.host.zero_outputs
         return plan

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class NativeLibrary:
 
     def __init__(self, path: Path, image: Image) -> None:
         self.path = path
+        self.label = path.name
         self.pointer = lib.mxshim_library_new()
         if not self.pointer:
             raise MemoryError(f"cannot load {path}: out of memory")
@@ -44,6 +46,7 @@ class NativeLibrary:
         self.ops: list[Registration] = []
         self.passes: list[str] = []
         self.partitioners: list[str] = []
+        self.live_ops: weakref.WeakSet[Any] = weakref.WeakSet()
         self.warned_of_leak = False
         self._accepted: set[int] = set()
 
@@ -67,7 +70,7 @@ class NativeLibrary:
         """Read whatever has been registered since the last time."""
         entries = self.pointer.entries
         for index in range(len(self.ops), self._count("_opRegSize", entries._opRegSize)):
-            self.ops.append(self._read_op(index))
+            self.ops.append(self.read_op(index))
         for names, symbol, get in [
             (self.passes, "_passRegSize", lib.mxshim_get_pass),
             (self.partitioners, "_partRegSize", lib.mxshim_get_partitioner),
@@ -77,7 +80,7 @@ class NativeLibrary:
                 self._check(get(self.pointer, index, name), "listing its passes and partitioners")
                 names.append(self._text(name[0]))
 
-    def _read_op(self, index: int) -> Registration:
+    def read_op(self, index: int) -> Registration:
         op = ffi.new("MXShimRegistration *")
         self._check(lib.mxshim_get_op(self.pointer, index, op), "`_opRegGet`")
         kernels = [self._by_device(each) for each in (op.forward, op.backward, op.create)]
@@ -113,15 +116,13 @@ class NativeLibrary:
 
 # By the address of `_opVersion`: two files may reach one registry through a shared dependency.
 _libraries: dict[Any, NativeLibrary] = {}
-_lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def open_library(path: Path, mxnet_version: int | None) -> NativeLibrary:
     """Return the library at the absolute `path`, initialised and with its registry read."""
-    with _lock:
+    with lock:
         image = open_image(path)
         if not (identity := image.symbol("_opVersion")):
             raise refusal(path, explain_no_entry_points(image))

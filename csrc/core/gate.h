@@ -1,0 +1,27 @@
+/* Every call from C into Python passes this gate, which shuts before the interpreter goes. */
+#ifndef MXSHIM_CORE_GATE_H_
+#define MXSHIM_CORE_GATE_H_
+
+#include <stdbool.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* cdef */
+/* Refuses new entries, and gives those inside a bounded time to leave. Call it without the GIL. */
+void mxshim_gate_shut(void);
+/* end cdef */
+
+bool mxshim_gate_enter(void);
+void mxshim_gate_leave(const bool *entered);
+
+/* Declares `name`, true if Python may be called until the end of the scope. The gate is left even
+ * if Python ends the thread. */
+#define MXSHIM_PASS_GATE(name) \
+  __attribute__((cleanup(mxshim_gate_leave))) const bool name = mxshim_gate_enter()
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,199 @@
+/* The entry points of ABI 11, which make this module an operator library like any other. */
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "core/gate.h"
+#include "provider/provider.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define ATTRS MXShimToken token, MXShimStrings keys, MXShimStrings values, int num_attrs
+#define REQUEST &(MXShimRequest){token, keys, values, num_attrs}
+
+/* The rest of the function may call Python. */
+#define REQUIRE_PYTHON()   \
+  MXSHIM_PASS_GATE(open); \
+  if (!open) return !mxshim_fail(MXSHIM_SHUT, NULL)
+
+static const MXShimKernelRunner *runner;
+
+void mxshim_provide(uintptr_t address) { runner = (const MXShimKernelRunner *)address; }
+
+EXPORT int _opVersion(void) { return 11; }
+
+EXPORT int initialize(int mxnet_version) {
+  (void)mxnet_version;
+  return runner != NULL; /* not in a process that never imported mxshim */
+}
+
+EXPORT int _opRegSize(void) {
+  REQUIRE_PYTHON();
+  return runner ? mxshim_py_count() : 0;
+}
+
+EXPORT void _opRegGet(int index, const char **name, int *is_subgraph,
+                      const char ***forward_devices, MXShimToken **forwards, int *num_forwards,
+                      const char ***backward_devices, MXShimToken **backwards, int *num_backwards,
+                      const char ***create_devices, MXShimToken **creates, int *num_creates,
+                      MXShimToken *parse_attrs, MXShimToken *infer_type,
+                      MXShimToken *infer_storage, MXShimToken *infer_shape,
+                      MXShimToken *mutate_inputs) {
+  MXSHIM_PASS_GATE(open);
+  const MXShimRegistration *found = open ? mxshim_py_registration(index) : NULL;
+  const MXShimRegistration op = found ? *found : (MXShimRegistration){.name = ""};
+  *name = op.name, *is_subgraph = op.is_subgraph;
+  *forward_devices = op.forward.devices, *forwards = op.forward.tokens;
+  *backward_devices = op.backward.devices, *backwards = op.backward.tokens;
+  *create_devices = op.create.devices, *creates = op.create.tokens;
+  *num_forwards = op.forward.count, *num_backwards = op.backward.count;
+  *num_creates = op.create.count;
+  *parse_attrs = op.parse_attrs, *infer_type = op.infer_type, *infer_storage = op.infer_storage;
+  *infer_shape = op.infer_shape, *mutate_inputs = op.mutate_inputs;
+}
+
+EXPORT void _opCallFree(void *pointer) { free(pointer); }
+
+EXPORT int _opCallParseAttrs(ATTRS, int *num_inputs, int *num_outputs) {
+  REQUIRE_PYTHON();
+  return mxshim_py_arity(REQUEST, num_inputs, num_outputs);
+}
+
+EXPORT int _opCallMutateInputs(ATTRS, int **indices, int *count) {
+  REQUIRE_PYTHON();
+  return mxshim_py_mutated(REQUEST, indices, count);
+}
+
+EXPORT int _opCallInferType(ATTRS, int *inputs, int num_inputs, int *outputs, int num_outputs) {
+  REQUIRE_PYTHON();
+  return mxshim_py_dtypes(REQUEST, inputs, num_inputs, outputs, num_outputs);
+}
+
+EXPORT int _opCallInferShape(ATTRS, unsigned **in_shapes, int *in_ndims, int num_inputs,
+                             unsigned ***new_in_shapes, int **new_in_ndims,
+                             unsigned ***out_shapes, int **out_ndims, int num_outputs) {
+  REQUIRE_PYTHON();
+  return mxshim_py_shapes(REQUEST, in_shapes, in_ndims, num_inputs, new_in_shapes, new_in_ndims,
+                          out_shapes, out_ndims, num_outputs);
+}
+
+/* States */
+
+typedef struct {
+  char head[16]; /* MXNet looks here for a CustomStatefulOp's `created` flag, in byte 9 */
+  MXShimOwner *owner;
+} State;
+
+static void destroy_kernel(void *kernel) {
+  MXSHIM_PASS_GATE(open);
+  if (open) runner->destroy(kernel);
+}
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+EXPORT int _opCallCreateOpState(ATTRS, const char *device, int device_id, unsigned **in_shapes,
+                                int *in_ndims, int num_inputs, const int *in_dtypes,
+                                void **result) {
+  REQUIRE_PYTHON();
+  void *kernel = runner->create(REQUEST);
+  if (!kernel) return 0;
+  State *state = calloc(1, sizeof *state);
+  if (state) state->owner = mxshim_owner_new(MXSHIM_KIND_PYTHON_STATE, kernel, destroy_kernel);
+  if (!state || !state->owner) {
+    free(state);
+    runner->destroy(kernel);
+    return !mxshim_fail(MXSHIM_NO_MEMORY, NULL);
+  }
+  state->head[9] = 1;
+  *result = state;
+  return 1;
+}
+
+EXPORT void _opCallDestroyOpState(void *state) {
+  MXShimOwner *owner = ((State *)state)->owner;
+  free(state);
+  mxshim_owner_free(owner);
+}
+
+/* Kernels */
+
+#define TENSORS                                                                                   \
+  const int64_t **in_shapes, int *in_ndims, void **in_data, int *in_dtypes, size_t *in_versions,  \
+      const char **in_devices, int *in_device_ids, int num_inputs, const int64_t **out_shapes,    \
+      int *out_ndims, void **out_data, int *out_dtypes, size_t *out_versions,                     \
+      const char **out_devices, int *out_device_ids, int num_outputs, MXShimAlloc alloc_cpu,      \
+      void *cpu_context, MXShimAlloc alloc_gpu, void *gpu_context, void *cuda_stream,             \
+      MXShimAllocSparse alloc_sparse, void *sparse_context, int *in_storage, int *out_storage,    \
+      void **in_indices, void **out_indices, void **in_indptr, void **out_indptr,                 \
+      int64_t *in_indices_lengths, int64_t *out_indices_lengths, int64_t *in_indptr_lengths,      \
+      int64_t *out_indptr_lengths, void *cpu_random, void *gpu_random
+#define WORK(is_forward)                                                      \
+  &(MXShimWork){is_forward,                                                   \
+                {in_shapes, in_ndims, in_data, in_dtypes, num_inputs},        \
+                {out_shapes, out_ndims, out_data, out_dtypes, num_outputs},   \
+                mxshim_call_of(alloc_cpu, cpu_context)}
+
+/* PyGILState_Ensure would make and free a thread state for every call on a host's own thread. After
+ * any callback of its own, cffi keeps one until the thread ends. */
+static void keep_thread_state(void) {
+  static _Thread_local bool kept;
+  if (!kept) mxshim_py_count();
+  kept = true;
+}
+
+EXPORT int _opCallFCompute(ATTRS, TENSORS) {
+  REQUIRE_PYTHON();
+  keep_thread_state();
+  return runner->run_stateless(REQUEST, WORK(!((uintptr_t)token & MXSHIM_TOKEN_BACKWARD)));
+}
+
+static void leave(MXShimOwner **owner) { mxshim_owner_leave(*owner); }
+
+EXPORT int _opCallFStatefulCompute(int is_forward, void *state, TENSORS) {
+  REQUIRE_PYTHON();
+  keep_thread_state();
+  void *kernel;
+  MXShimOwner *owner = ((State *)state)->owner;
+  const int status = mxshim_owner_enter(owner, &kernel);
+  if (status) return !mxshim_fail(status, NULL);
+  __attribute__((cleanup(leave))) MXShimOwner *held = owner;
+  return runner->run(kernel, WORK(is_forward));
+}
+
+/* Messages. MXNet reads the whole list after every call, so ours holds only the failure that the
+ * calling thread has not read yet. */
+
+static pthread_key_t last_message;
+
+__attribute__((constructor)) static void set_up(void) { pthread_key_create(&last_message, free); }
+
+EXPORT int _msgSize(void) { return mxshim_failure_status() != MXSHIM_OK; }
+
+EXPORT void _msgGet(int index, const char **text) {
+  MXSHIM_PASS_GATE(open);
+  if (open && _msgSize()) {
+    char *message = mxshim_py_message();
+    free(pthread_getspecific(last_message));
+    pthread_setspecific(last_message, message);
+  }
+  mxshim_failure_clear();
+  *text = open ? pthread_getspecific(last_message) : "the Python interpreter has shut down";
+  if (!*text) *text = "";
+}
+
+/* There is no storage inference, partitioner or pass, so no host calls these for anything but the
+ * counts. MXNet still requires each symbol. */
+#define NONE(name) EXPORT int name(void) { return 0; }
+NONE(_opCallInferSType)
+NONE(_partRegSize)
+NONE(_partRegGetCount)
+NONE(_partRegGet)
+NONE(_partCallSupportedOps)
+NONE(_partCallCreateSelector)
+NONE(_partCallSelect)
+NONE(_partCallSelectInput)
+NONE(_partCallSelectOutput)
+NONE(_partCallFilter)
+NONE(_partCallReset)
+NONE(_partCallReviewSubgraph)
+NONE(_passRegSize)
+NONE(_passRegGet)
+NONE(_passCallGraphPass)

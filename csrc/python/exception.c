@@ -1,0 +1,34 @@
+/* Carrying a Python exception through C frames, inside this thread's failure. */
+#include "python/fastcall.h"
+
+static void release(void *exception) {
+  const bool open = api->gate_enter();
+  if (open) {
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    Py_DECREF((PyObject *)exception);
+    PyGILState_Release(gil);
+  }
+  api->gate_leave(&open);
+}
+
+PyObject *exception_record(PyObject *Py_UNUSED(module), PyObject *exception) {
+  api->failure_set((MXShimFailure){MXSHIM_RAISED, NULL, Py_NewRef(exception), release});
+  Py_RETURN_NONE;
+}
+
+void exception_record_current(void) {
+  PyObject *type, *exception, *traceback;
+  PyErr_Fetch(&type, &exception, &traceback);
+  PyErr_NormalizeException(&type, &exception, &traceback);
+  if (traceback) PyException_SetTraceback(exception, traceback);
+  Py_DECREF(type);
+  Py_XDECREF(traceback);
+  api->failure_set((MXShimFailure){MXSHIM_RAISED, NULL, exception, release});
+}
+
+PyObject *exception_take(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+  const MXShimFailure failure = api->failure_take();
+  if (failure.exception) return failure.exception;
+  api->failure_set(failure);
+  Py_RETURN_NONE;
+}

@@ -1,0 +1,85 @@
+"""The operators that the provider lists, and the tokens by which hosts come back to them."""
+
+import functools
+from typing import Any
+
+from mxshim.abi import ffi, lib
+from mxshim.errors import OpError
+from mxshim.provider.definition import Definition
+from mxshim.provider.kernel import Kernel
+
+# A token is a definition's number above two flags. MXNet reads the list only once, so the tokens
+# in it follow a name to its latest definition. Our host pins them, so that the plans of a live
+# state stay with that state's class.
+_FLAG_BITS, _FOLLOWS_NAME = 2, 2
+
+_definitions: list[Definition] = []
+_latest: dict[str, int] = {}
+# By name: an MXShimRegistration, then the memory that it points into. Hosts keep those pointers.
+_listed: dict[str, tuple[Any, ...]] = {}
+_retired: list[tuple[Any, ...]] = []
+_CPU = ffi.new("char[]", b"cpu")
+_DEVICES = ffi.new("char *[]", [_CPU])
+
+
+def add(definition: Definition) -> int:
+    """List `definition`, in place of any other with its name, and return its index."""
+    _definitions.append(definition)
+    name = definition.name
+    _latest[name] = len(_definitions)
+    if name in _listed:
+        _retired.append(_listed[name])
+    _listed[name] = _describe(definition, len(_definitions) << _FLAG_BITS | _FOLLOWS_NAME)
+    stateless_kernel.cache_clear()
+    return list(_listed).index(name)
+
+
+def count() -> int:
+    return len(_listed)
+
+
+def registration(index: int) -> Any:
+    return list(_listed.values())[index][0]
+
+
+def pinned(token: Any) -> Any:
+    return ffi.cast("MXShimToken", number_of(token) & ~_FOLLOWS_NAME)
+
+
+def number_of(token: Any) -> int:
+    return int(ffi.cast("uintptr_t", token))
+
+
+def definition_of(token: int) -> Definition:
+    definition = _definitions[(token >> _FLAG_BITS) - 1]
+    return _definitions[_latest[definition.name] - 1] if token & _FOLLOWS_NAME else definition
+
+
+def create_kernel(token: int, texts: tuple[bytes, ...]) -> Kernel:
+    return definition_of(token).kernel(texts)
+
+
+@functools.lru_cache(maxsize=256)
+def stateless_kernel(token: int, texts: tuple[bytes, ...]) -> Kernel:
+    definition = definition_of(token)
+    if definition.stateful:
+        raise OpError(
+            f"{definition.name} was a function when this host loaded it, and is now a class; "
+            "give the class another name, and load the provider in a new process"
+        )
+    return definition.kernel(texts)
+
+
+def _describe(definition: Definition, number: int) -> tuple[Any, ...]:
+    token = ffi.cast("MXShimToken", number)
+    backward = ffi.cast("MXShimToken", number | lib.MXSHIM_TOKEN_BACKWARD)
+    name = ffi.new("char[]", definition.name.encode())
+    tokens = ffi.new("MXShimToken[]", [token, backward])
+    op = ffi.new("MXShimRegistration *", {"name": name})
+    op.parse_attrs = op.infer_type = op.infer_shape = op.mutate_inputs = token
+    if definition.stateful:
+        op.create = (_DEVICES, tokens, 1)
+    else:
+        op.forward = (_DEVICES, tokens, 1)
+        op.backward = (_DEVICES, tokens + 1, int(definition.has_backward))
+    return op, name, tokens

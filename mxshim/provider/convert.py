@@ -1,0 +1,112 @@
+"""Converters from an attribute's text to the type that it is annotated with."""
+
+import ast
+import contextlib
+import enum
+import math
+import os
+import types
+import typing
+from collections import abc
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+# Takes a value and the text that it was parsed from. Raises ValueError or TypeError.
+_Converter = Callable[[Any, str], Any]
+
+_NAMED = {"inf": math.inf, "nan": math.nan}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_CONTAINERS = {tuple: tuple, abc.Sequence: tuple, abc.Iterable: tuple, list: list}
+
+
+class _NamesAsConstants(ast.NodeTransformer):
+    """`str` writes infinity as `inf`, and a dtype as `float32`."""
+
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(_NAMED.get(node.id, node.id))
+
+
+def _parse(text: str) -> Any:
+    """Return the Python literal that `text` spells, or else `text`. Nothing is ever run."""
+    try:
+        value = ast.literal_eval(_NamesAsConstants().visit(ast.parse(text.strip(), mode="eval")))
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        return text
+    return text if isinstance(value, str) else value
+
+
+def converter(annotation: Any) -> Callable[[str], Any]:
+    """Return the converter for `annotation`. Raises TypeError if no attribute can have it."""
+    if annotation in (str, int, float):
+        return typing.cast(Callable[[str], Any], annotation)
+    convert = _converter(annotation)
+    return lambda text: convert(_parse(text), text)
+
+
+def _converter(annotation: Any) -> _Converter:
+    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if annotation is Any or annotation is object:
+        return lambda value, text: value
+    if origin in (typing.Union, types.UnionType):
+        return _union(arguments)
+    if origin is typing.Literal:
+        return _one_of({str(each): each for each in arguments})
+    if origin in (None, types.NoneType):
+        return _one_of({"None": None})
+    if origin is bool:
+        return lambda value, text: _one_of(_BOOLEANS)(value, text.lower())
+    if origin in _CONTAINERS:
+        return _sequence(_CONTAINERS[origin], arguments, origin is tuple)
+    if origin in (dict, abc.Mapping):
+        pairs = _sequence(tuple, arguments or (Any, Any), by_position=True)
+        return lambda value, text: dict(pairs(pair, text) for pair in dict.items(value))
+    if origin is os.PathLike:
+        origin = Path
+    if isinstance(origin, type) and issubclass(origin, enum.Enum):
+        spellings = ((each, (each.value, each.name, each)) for each in origin)
+        return _one_of({str(name): each for each, names in spellings for name in names})
+    if isinstance(origin, type) and issubclass(
+        origin, str | int | float | complex | PurePath | np.dtype | np.number
+    ):
+        return lambda value, text: origin(text)
+    raise TypeError(f"{annotation!r} is not a type that text can be converted to")
+
+
+def _one_of(choices: dict[str, Any]) -> _Converter:
+    def convert(value: Any, text: str) -> Any:
+        if text not in choices:
+            raise ValueError(f"it must be one of {', '.join(choices)}")
+        return choices[text]
+
+    return convert
+
+
+def _union(members: tuple[Any, ...]) -> _Converter:
+    # The strictest first: any text is a str, "None" is a path, and "1" is a float and a bool.
+    order = {types.NoneType: -2, int: -1, bool: 1, Path: 2, os.PathLike: 2, str: 3}
+    converters = [_converter(each) for each in sorted(members, key=lambda m: order.get(m, 0))]
+
+    def convert(value: Any, text: str) -> Any:
+        for each in converters:
+            with contextlib.suppress(ValueError, TypeError):
+                return each(value, text)
+        raise ValueError("it is none of those")
+
+    return convert
+
+
+def _sequence(build: type, arguments: tuple[Any, ...], by_position: bool) -> _Converter:
+    fixed = by_position and bool(arguments) and arguments[-1] is not ...
+    converters = [_converter(each) for each in (arguments if fixed else arguments[:1] or [Any])]
+
+    def convert(value: Any, text: str) -> Any:
+        if not isinstance(value, tuple | list):
+            raise ValueError("it must be a tuple or a list")
+        if fixed and len(value) != len(converters):
+            raise ValueError(f"it must have {len(converters)} items")
+        return build(converters[i * fixed](item, str(item)) for i, item in enumerate(value))
+
+    return convert

@@ -1,0 +1,124 @@
+"""The Python half of the provider's entry points, as csrc/provider/provider.h declares them."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, TypeVar
+
+from mxshim import _fastcall
+from mxshim.abi import ffi, lib
+from mxshim.dtype import DTYPE_OF_CODE, SUPPORTED
+from mxshim.provider import catalog
+from mxshim.provider.definition import Definition, Settings
+from mxshim.status import take_error
+from mxshim.tensor import Shape
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_UNKNOWN = -1
+
+
+def start() -> None:
+    """Connect the entry points to Python. Until then the library refuses to initialise."""
+    dtypes = tuple(DTYPE_OF_CODE.values())
+    lib.mxshim_provide(_fastcall.serve(catalog.create_kernel, catalog.stateless_kernel, dtypes))
+
+
+def _on_error(kind: type, error: BaseException, frames: TracebackType | None) -> None:
+    _fastcall.record_exception(error.with_traceback(frames))
+
+
+def _entry(function: _Function) -> _Function:
+    """An exception makes the C function return zero, and waits as this thread's failure."""
+    ffi.def_extern(f"mxshim_py{function.__name__}", onerror=_on_error)(function)
+    return function
+
+
+def _resolve(request: Any) -> tuple[Definition, Settings]:
+    definition = catalog.definition_of(catalog.number_of(request.token))
+    sides = (request.keys, request.values)
+    texts = tuple([ffi.string(side[i]) for i in range(request.count) for side in sides])
+    return definition, definition.settings(texts)
+
+
+def _allocate(item: str, values: Sequence[Any]) -> Any:
+    """Return a C array for the host to free."""
+    array = ffi.cast(f"{item} *", lib.malloc(1 + ffi.sizeof(item) * len(values)))
+    if not array:
+        raise MemoryError
+    array[0 : len(values)] = values
+    return array
+
+
+def _give_shapes(shapes: list[Shape], rows: Any, ndims: Any) -> None:
+    rows[0] = _allocate("unsigned *", [_allocate("unsigned", shape) for shape in shapes])
+    ndims[0] = _allocate("int", [len(shape) for shape in shapes])
+
+
+@_entry
+def _count() -> int:
+    return catalog.count()
+
+
+@_entry
+def _registration(index: int) -> Any:
+    return catalog.registration(index)
+
+
+@_entry
+def _arity(request: Any, inputs: Any, outputs: Any) -> bool:
+    _, settings = _resolve(request)
+    inputs[0], outputs[0] = len(settings.mutated), settings.num_outputs
+    return True
+
+
+@_entry
+def _mutated(request: Any, indices: Any, count: Any) -> bool:
+    positions = [index for index, flag in enumerate(_resolve(request)[1].mutated) if flag]
+    indices[0], count[0] = _allocate("int", positions), len(positions)
+    return True
+
+
+@_entry
+def _dtypes(request: Any, inputs: Any, num_inputs: int, outputs: Any, num_outputs: int) -> bool:
+    definition, settings = _resolve(request)
+    # In a graph, MXNet may not know a parameter's dtype yet, and takes the one that we fill in.
+    codes = [inputs[i] for i in range(num_inputs)]
+    usual = next((code for code in codes if code != _UNKNOWN), 0)
+    inputs[0:num_inputs] = codes = [usual if code == _UNKNOWN else code for code in codes]
+    if not DTYPE_OF_CODE.keys() >= set(codes):
+        raise TypeError(f"{definition.name}: operators take only {SUPPORTED}")
+    outputs[0:num_outputs] = definition.dtype_codes(settings, [DTYPE_OF_CODE[c] for c in codes])
+    return True
+
+
+@_entry
+def _shapes(
+    request: Any,
+    in_shapes: Any,
+    in_ndims: Any,
+    num_inputs: int,
+    new_in_shapes: Any,
+    new_in_ndims: Any,
+    out_shapes: Any,
+    out_ndims: Any,
+    num_outputs: int,
+) -> bool:
+    definition, settings = _resolve(request)
+    inputs = []
+    for index in range(num_inputs):
+        if in_ndims[index] == _UNKNOWN:
+            raise ValueError(f"{definition.name} cannot infer the shape of input {index}; give it")
+        inputs.append(tuple([in_shapes[index][axis] for axis in range(in_ndims[index])]))
+    outputs = definition.shapes(settings, inputs)
+    if len(outputs) != num_outputs:
+        raise ValueError(f"{definition.name} no longer has {num_outputs} output(s)")
+    _give_shapes(inputs, new_in_shapes, new_in_ndims)
+    _give_shapes(outputs, out_shapes, out_ndims)
+    return True
+
+
+@_entry
+def _message() -> Any:
+    error = take_error(lib.mxshim_failure_status(), "a Python operator failed")
+    text = "".join(traceback.format_exception(error)).replace("\0", "\\0")
+    return _allocate("char", text.encode(errors="backslashreplace") + b"\0")

@@ -1,0 +1,121 @@
+"""`register`: making a Python class or function an operator of the provider library."""
+
+import atexit
+import functools
+import keyword
+import os
+import sys
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, overload
+
+from mxshim import _native
+from mxshim.abi import ffi
+from mxshim.host import registry as libraries
+from mxshim.host.library import host_for
+from mxshim.host.op import Op
+from mxshim.host.planner import Planner
+from mxshim.host.registry import NativeLibrary, Registration
+from mxshim.provider import catalog, entries
+from mxshim.provider.definition import HOOKS, Definition
+from mxshim.provider.forms import ClassDefinition, FunctionDefinition
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class _Options(TypedDict, total=False):
+    num_inputs: int | Callable[..., int]
+    num_outputs: int | Callable[..., int]
+    mutated_inputs: Collection[int] | Callable[..., Collection[int]]
+    infer_shape: Callable[..., Any]
+    infer_type: Callable[..., Any]
+    backward: Callable[..., Any]
+
+
+def provider_path() -> str:
+    """Return the path of the operator library that serves this process's Python operators.
+
+    Register them first, then give this to `mx.library.load`, which reads the list only once.
+    """
+    with libraries.lock:
+        return str(_library().path)
+
+
+@overload
+def register(
+    target: Callable[..., Any], /, name: str | None = None, **options: "Unpack[_Options]"
+) -> Op: ...
+@overload
+def register(
+    *, name: str | None = None, **options: "Unpack[_Options]"
+) -> Callable[[Callable[..., Any]], Op]: ...
+def register(
+    target: Callable[..., Any] | None = None, /, name: str | None = None, **options: Any
+) -> Op | Callable[[Callable[..., Any]], Op]:
+    """Make an operator of a StatefulOp subclass, or a stateless one of a function.
+
+    It also works as a decorator, with or without arguments. Registering a name again gives the new
+    code to new calls, while live states keep theirs.
+
+    Args:
+        target: The class, or a function. A function takes its inputs by position and returns its
+            outputs, unless its first two parameters are `inputs, outputs`, as in
+            `StatefulOp.forward`. Its other parameters are attributes.
+        name: The operator's name. By default, that of `target`.
+        options: For a function: what a class would define as `num_inputs`, `num_outputs`,
+            `mutated_inputs`, `infer_shape`, `infer_type` and `backward`.
+    """
+    if unknown := options.keys() - {*HOOKS, "backward"}:
+        raise TypeError(f"register() takes no {min(unknown)}=")
+    if target is None:
+        return lambda target: register(target, name, **options)
+    if not callable(target):
+        raise TypeError(f"register() takes a class or a function, not {target!r}; name= names it")
+    name = getattr(target, "__name__", "") if name is None else name
+    if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
+        raise ValueError(f"an operator's name must be an identifier, not {name!r}; pass name=")
+    if isinstance(target, type):
+        return _publish(ClassDefinition(name, target, options))
+    return _publish(FunctionDefinition(name, target, options))
+
+
+@functools.cache
+def _library() -> NativeLibrary:
+    entries.start()
+    library = libraries.open_library(Path(os.path.abspath(_native.__file__)), None)
+    # Operators call each other, and the GIL already guards what they share.
+    library.pointer.turns = ffi.NULL
+    library.pointer.shares_failures = True
+    library.label = "Python"
+    library.abi = library.abi._replace(creator_sees_inputs=False)
+    return library
+
+
+def _publish(definition: Definition) -> Op:
+    with libraries.lock:
+        library = _library()
+        index = catalog.add(definition)
+        registration = _pinned(library.read_op(index))
+        library.ops[index : index + 1] = [registration]
+        for op in list(library.live_ops):
+            if op.name == definition.name:
+                op._redefine(registration)
+        return Op(Planner(library, host_for(library), registration))
+
+
+def _pinned(registration: Registration) -> Registration:
+    for kernels in (registration.forward, registration.backward, registration.create):
+        kernels.update({device: catalog.pinned(token) for device, token in kernels.items()})
+    op = registration.functions
+    op.parse_attrs = op.infer_type = op.infer_shape = op.mutate_inputs = catalog.pinned(
+        op.parse_attrs
+    )
+    return registration
+
+
+@atexit.register  # after mxshim.handle's, and so run before it
+def _finish_mxnets_queue() -> None:
+    """MXNet runs calls later, on its own threads: let those finish while they still can."""
+    if catalog.count() and (ndarray := sys.modules.get("mxnet.ndarray")):
+        ndarray.waitall()
