@@ -3,6 +3,7 @@ import gc
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import OPS, build_cached
@@ -73,3 +74,14 @@ def mxnet_python(pytestconfig):
         subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
         (folder / "ready").touch()
     return python
+
+
+@pytest.fixture(scope="session")
+def mxnet_python_with_mxshim(mxnet_python, tmp_path_factory):
+    """The same interpreter, with this very build of mxshim installed beside MXNet."""
+    subprocess.run([mxnet_python, "-m", "pip", "install", "-q", "cffi"], check=True)
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "mxshim").symlink_to(Path(mxshim.__file__).parent)
+    (site,) = mxnet_python.parents[1].glob("lib/*/site-packages")
+    (site / "mxshim.pth").write_text(str(folder))
+    return mxnet_python

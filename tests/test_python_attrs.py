@@ -1,0 +1,146 @@
+"""Attributes cross as text, and reach a Python operator as the values that were meant."""
+
+import enum
+import inspect
+import math
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pytest
+
+import mxshim
+
+NONE = inspect.Parameter.empty
+
+
+class Mode(enum.Enum):
+    FAST = "quick"
+
+
+def receiver(annotation, default=NONE):
+    seen = []
+
+    class Receiver(mxshim.StatefulOp):
+        def __init__(self, value):
+            seen.append(value)
+
+        def forward(self, inputs, outputs):
+            pass
+
+    if annotation is not NONE:
+        Receiver.__init__.__annotations__ = {"value": annotation}
+    if default is not NONE:
+        Receiver.__init__.__defaults__ = (default,)
+    op = mxshim.register(Receiver)
+
+    def receive(**attrs):
+        op([1], **attrs)
+        return seen[-1]
+
+    return receive
+
+
+CONVERSIONS = [
+    (bool, False, False),
+    (bool, "true", True),
+    (bool, 0, False),
+    (int, np.int64(3), 3),
+    (float, 1, 1.0),
+    (float, -math.inf, -math.inf),
+    (complex, 1 + 2j, 1 + 2j),
+    (str, 12, "12"),
+    (str, "(1, 2) é", "(1, 2) é"),
+    (Path, Path("/a b"), Path("/a b")),
+    (np.dtype, np.float16, np.dtype("f2")),
+    (Mode, Mode.FAST, Mode.FAST),
+    (Mode, "quick", Mode.FAST),
+    (Literal["same", 1], 1, 1),
+    (tuple, (2, 3), (2, 3)),
+    (tuple[int, int], [2, 3], (2, 3)),
+    (tuple[float, ...], (1, -math.inf), (1.0, -math.inf)),
+    (tuple[str, bool], ("1", False), ("1", False)),
+    (list[tuple[np.dtype, int]], [(np.int8, 2)], [(np.dtype("i1"), 2)]),
+    (Sequence[int], [], ()),
+    (dict[str, float], {"a": 1}, {"a": 1.0}),
+    (int | None, None, None),
+    (str | None, None, None),
+    (str | None, "1.50", "1.50"),
+    (str | float | int, 2, 2),
+    (int | tuple[int, ...], (3,), (3,)),
+    ("tuple[int, int] | None", (2, 3), (2, 3)),
+    (Any, False, False),
+    (NONE, (2, 3.0), (2, 3.0)),
+    (NONE, "relu", "relu"),
+    (NONE, " padded ", " padded "),
+    (NONE, "__import__('os').abort()", "__import__('os').abort()"),
+    (NONE, "(" * 5000, "(" * 5000),
+]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "sent", "expected"), CONVERSIONS, ids=lambda v: f"{v!s:.20}"
+)
+def test_converted_by_annotation(annotation, sent, expected):
+    assert repr(receiver(annotation)(value=sent)) == repr(expected)
+
+
+def test_defaults_guide_what_has_no_annotation():
+    assert receiver(NONE, "name")(value=12) == "12"
+    assert receiver(NONE, 0)(value=0.5) == 0.5
+    assert receiver(int, None)(value=None) is None
+    assert receiver(int, 7)() == 7
+
+
+def test_random_literals_round_trip():
+    rng, receive = random.Random(2), receiver(NONE)
+
+    def value(depth):
+        if depth == 0 or rng.random() < 0.3:
+            return rng.choice(
+                [rng.randrange(-(10**20), 10**20), rng.gauss(0, 1e9), True, None, "a'\""]
+            )
+        return rng.choice([tuple, list])(value(depth - 1) for _ in range(rng.randrange(4)))
+
+    for each in [value(3) for _ in range(300)]:
+        assert repr(receive(value=each)) == repr(each)
+
+
+def test_states_do_not_share_a_mutable_value():
+    receive = receiver(list[int])
+    receive(value=[1]).append(2)
+    assert receive(value=[1]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "sent"),
+    [
+        (bool, "maybe"),
+        (int, 2.5),
+        (float, "fast"),
+        (tuple[int, int], (1, 2, 3)),
+        (tuple[int, ...], (1, 2.5)),
+        (tuple, "(1, 2"),
+        (dict, [1]),
+        (Literal["a"], "b"),
+        (int | None, "x"),
+        (np.dtype, "float33"),
+    ],
+    ids=str,
+)
+def test_a_malformed_attribute_is_named(annotation, sent):
+    with pytest.raises(ValueError, match=r"^Receiver: attribute value=.* is not a valid"):
+        receiver(annotation)(value=sent)
+
+
+def test_unknown_missing_and_impossible_attributes():
+    with pytest.raises(TypeError, match="no attribute 'valu'; did you mean 'value'"):
+        receiver(int, 0)(valu=1)
+    with pytest.raises(TypeError, match="Receiver needs the attribute 'value'"):
+        receiver(int)()
+    for annotation in (np.ndarray, "Undefined"):
+        with pytest.raises(TypeError, match="Receiver: attribute 'value': "):
+            receiver(annotation)
+    assert receiver(int)(value=1, __profiler_scope__="from MXNet") == 1
