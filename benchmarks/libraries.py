@@ -1,15 +1,20 @@
-"""Print mxshim's speed beside its peers', as ratios from one run. Needs the `bench` extra."""
+"""Calls into C++ operator libraries, beside tvm-ffi and MXNet."""
 
-import argparse
-import resource
+import ctypes
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import peers
-from timing import race
+from report import best_times, cells, duration, print_growth, print_header, print_row
+from timing import Bench, race
+
+import mxshim
+from mxshim.host import sdk
+from mxshim.host.versions import ABIS
+
+SOURCE = Path(__file__).with_name("mxnet_ops.cc")
 
 DATA = """
 import itertools
@@ -36,7 +41,7 @@ executor = mx.sym.my_stateful_add(mx.sym.var("a"), mx.sym.var("b")).bind(mx.cpu(
 # Where a peer has several ways to do a job, its fastest counts.
 ADD = {
     "mxshim": "add(a, b)",
-    "floor": "bare_loop(times, 0, *pointers, size)",
+    "Floor": "bare_loop(times, 0, *pointers, size)",
     "tvm-ffi": [
         "tvm_add(a, b, empty_like(a))",
         "tvm_add(a, b, empty(size, f32))",
@@ -68,7 +73,7 @@ def shapes_in_rotation(count):
 def two_attributes(alpha):
     return {
         "mxshim": f"axpby(a, b, alpha={alpha}, beta=3.0)",
-        "floor": "bare_loop(times, 2, *pointers, size)",
+        "Floor": "bare_loop(times, 2, *pointers, size)",
         "tvm-ffi": f"tvm_axpby(a, b, empty(size, f32), {alpha}, 3.0)",
         "MXNet": f"axpby(a, b, alpha={alpha}, beta=3.0)",
     }
@@ -107,90 +112,57 @@ ROWS = {
         "`vjp` and pullback": VJP,
     },
 }
-PEERS = ("tvm-ffi", "MXNet")
+COLUMNS = ("Floor", "tvm-ffi", "MXNet")
 
 
-def duration(seconds):
-    scale, unit = next(
-        each for each in [(1e9, "ns"), (1e6, "µs"), (1e3, "ms")] if seconds * each[0] < 1e3
+def built_elsewhere(folder):
+    """The library as its author would have built it, without `mxshim.build`."""
+    files, path = sdk.fetch(ABIS[11]), folder / "libplain.so"
+    flags = ["-O2", "-shared", "-fPIC", f"-I{files.header.parents[1]}"]
+    subprocess.run(["c++", *flags, SOURCE, files.source, "-o", path], check=True)
+    return mxshim.load(path)
+
+
+def local_bench(folder, path):
+    lib, tvm = mxshim.load(path), peers.tvm_module(folder)
+    bare_loop = ctypes.CDLL(str(path)).bare_loop
+    bare_loop.argtypes = [ctypes.c_long, ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.c_int64]
+    return Bench(
+        add=lib.my_add,
+        axpby=lib.my_axpby,
+        stateful_add=lib.my_stateful_add,
+        unzeroed_add=mxshim.load(path, zero_outputs=False).my_add,
+        plain_add=built_elsewhere(folder).my_add,
+        bare_loop=bare_loop,
+        tvm_add_by_default=tvm.get_function("add"),
+        **peers.holding_the_gil(tvm, "add", "add_new", "axpby"),
     )
-    return f"{seconds * scale:.3g} {unit}"
-
-
-def time_row(row, local, mxnet):
-    entries = [
-        (name, statement)
-        for name, statements in row.items()
-        for statement in ([statements] if isinstance(statements, str) else statements)
-    ]
-    times = race([(mxnet if name == "MXNet" else local, code) for name, code in entries])
-    return {
-        name: min(time for (each, _), time in zip(entries, times, strict=True) if each == name)
-        for name in row
-    }
-
-
-def print_calls(local, mxnet, only):
-    print("| Call | Elements | mxshim | Floor |", " | ".join(PEERS), "|")
-    print("|---|" + "--:|" * (3 + len(PEERS)))
-    for size, rows in ROWS.items():
-        local.run(DATA.format(size=size) + LOCAL_DATA)
-        mxnet.run(DATA.format(size=size) + MXNET_DATA)
-        for title, row in rows.items():
-            if only not in title:
-                continue
-            best = time_row(row, local, mxnet)
-            ours = best["mxshim"]
-            cells = [title, f"{size:,}", duration(ours)]
-            cells.append(duration(best["floor"]) if "floor" in best else "")
-            for peer in PEERS:
-                time = best.get(peer)
-                cells.append(f"{duration(time)} (**{time / ours:.3g}x**)" if time else "")
-            print("|", " | ".join(cells), "|", flush=True)
-
-
-def resident_kib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() // 1024
 
 
 def print_costs(local):
     local.run(DATA.format(size=16) + LOCAL_DATA)
-    print("\n| Other cost | |\n|---|--:|")
+    print_header("Other cost", "")
     on_state, stateless = race([(local, "state(a, b)"), (local, ADD["mxshim"])])
-    print(f"| a call on a state, over a stateless one | {on_state / stateless:.2f}x |")
-    code = (
-        "import numpy, time; t = time.perf_counter(); import mxshim; print(time.perf_counter() - t)"
-    )
-    imports = [
-        float(subprocess.check_output([sys.executable, "-I", "-c", code])) for _ in range(11)
-    ]
-    print(f"| `import mxshim` after NumPy, median | {duration(statistics.median(imports))} |")
-    for title, statement, times in [
-        ("calls", ADD["mxshim"], 1_000_000),
-        (
-            "states made, called and dropped",
-            "stateful_add.create_state(a, b)(a, b)",
-            100_000,
-        ),
-        ("calls with a new attribute", two_attributes("next(steps) / 8")["mxshim"], 100_000),
-    ]:
-        local.seconds(statement, 10_000)
-        before = resident_kib()
-        local.seconds(statement, times)
-        print(f"| resident memory after {times:,} {title} | {resident_kib() - before:+} KiB |")
+    print_row("a call on a state, over a stateless one", f"{on_state / stateless:.2f}x")
+    code = "import numpy, time; t = time.time(); import mxshim; print(time.time() - t)"
+    times = [float(subprocess.check_output([sys.executable, "-I", "-c", code])) for _ in range(11)]
+    print_row("`import mxshim` after NumPy, median", duration(statistics.median(times)))
+    print_growth(local, "calls", ADD["mxshim"], 1_000_000)
+    print_growth(local, "states made and dropped", "stateful_add.create_state(a, b)(a, b)", 100_000)
+    print_growth(local, "new attributes", two_attributes("next(steps) / 8")["mxshim"], 100_000)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="time only rows with this in the name")
-    only = parser.parse_args().only
-    with tempfile.TemporaryDirectory() as folder:
-        local, mxnet = peers.benches(Path(folder))
-        print_calls(local, mxnet, only)
-        mxnet.close()
-        if not only:
-            print_costs(local)
-
-
-if __name__ == "__main__":
-    main()
+def run(folder):
+    path = mxshim.build([SOURCE], folder / "libops.so")
+    local = local_bench(folder, path)
+    with peers.mxnet_bench() as mxnet:
+        mxnet.run(f"mx.library.load({str(path)!r}, verbose=False)")
+        mxnet.run("add, axpby, stateful_add = nd.my_add, nd.my_axpby, nd.my_stateful_add")
+        print_header("C++ operator", "Elements", "mxshim", *COLUMNS)
+        for size, rows in ROWS.items():
+            local.run(DATA.format(size=size) + LOCAL_DATA)
+            mxnet.run(DATA.format(size=size) + MXNET_DATA)
+            for title, row in rows.items():
+                best = best_times(row, lambda name: mxnet if name == "MXNet" else local)
+                print_row(title, f"{size:,}", *cells(best, COLUMNS))
+    print_costs(local)

@@ -44,7 +44,10 @@ class RemoteBench:
     def seconds(self, statement, times):
         return self._ask("seconds", statement, times)
 
-    def close(self):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
         self.process.communicate()
 
     def _ask(self, *request):
