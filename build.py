@@ -15,7 +15,10 @@ from setuptools.command.build_ext import build_ext
 
 CSRC = Path("csrc")
 PUBLIC_HEADERS = CSRC / "include" / "mxshim"
-SOURCE_FOLDERS = {"mxshim._native": ["core", "host", "provider"], "mxshim._fastcall": ["python"]}
+SOURCE_FOLDERS = {
+    "mxshim._native": ["core", "host", "provider"],
+    "mxshim._fastcall": ["python", "packet"],
+}
 # In dependency order, as cffi reads declarations top to bottom.
 CFFI_HEADERS = [
     "include/mxshim/value.h",
@@ -25,9 +28,12 @@ CFFI_HEADERS = [
     "core/gate.h",
     "host/host.h",
     "provider/provider.h",
+    "packet/program.h",
 ]
 STANDARDS = {".c": "-std=gnu11", ".cc": "-std=gnu++17"}
-FLAGS = ["-O2", "-fvisibility=hidden", "-fno-plt", "-fexceptions", "-Wall", "-Wextra"]
+FLAGS = ["-O3", "-fvisibility=hidden", "-fno-plt", "-fexceptions", "-Wall", "-Wextra"]
+# Kernels must round exactly as NumPy does, whatever CFLAGS says.
+FLAGS += ["-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"]
 
 
 def write_cffi_module(target: Path) -> None:
@@ -67,6 +73,6 @@ class BuildExt(build_ext):
         self.compiler.link_shared_object(
             objects,
             self.get_ext_fullpath(ext.name),
-            libraries=["dl", "pthread"],
+            libraries=["dl", "m", "pthread"],
             target_lang="c++",
         )

@@ -1,6 +1,7 @@
 """Descriptions of tensors, without their data."""
 
 import operator
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -35,6 +36,11 @@ class TensorSpec(_Fields):
 
     def __repr__(self) -> str:
         return f"TensorSpec({self.shape}, {self.dtype.name!r})"
+
+
+def is_masked(value: object) -> bool:
+    # No masked array exists until numpy.ma, which is slow to import, has been imported.
+    return "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray)
 
 
 def describe(specs: Iterable[Spec]) -> str:

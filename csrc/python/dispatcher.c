@@ -1,5 +1,5 @@
 /* The base of every callable operator and state: find the plan for a call's signature and replay
- * it, or hand the call to `self._miss(key, args, kwargs)`. */
+ * it, or hand the call to `self._miss(args, kwargs, key)`. */
 #include "python/fastcall.h"
 
 #include <stddef.h>
@@ -13,29 +13,13 @@ typedef struct {
   PyObject *last_key, *last_plan; /* the latest hit, which is found without hashing */
 } Dispatcher;
 
-static PyObject *miss(Dispatcher *self, PyObject *key, PyObject *const *args,
-                      Py_ssize_t num_positional, PyObject *keywords) {
-  PyObject *positional = tuple_of(args, num_positional), *named = PyDict_New(), *result = NULL;
-  bool ok = positional && named;
-  for (Py_ssize_t i = 0; ok && keywords && i < PyTuple_GET_SIZE(keywords); i++) {
-    ok = !PyDict_SetItem(named, PyTuple_GET_ITEM(keywords, i), args[num_positional + i]);
-  }
-  static PyObject *name;
-  if (ok && (name || (name = PyUnicode_InternFromString("_miss")))) {
-    result = PyObject_CallMethodObjArgs((PyObject *)self, name, key, positional, named, NULL);
-  }
-  Py_XDECREF(positional);
-  Py_XDECREF(named);
-  return result;
-}
-
 static PyObject *dispatch(PyObject *object, PyObject *const *args, size_t flagged_count,
                           PyObject *keywords) {
   Dispatcher *self = (Dispatcher *)object;
   const Py_ssize_t num_positional = PyVectorcall_NARGS(flagged_count);
   Signature signature;
   if (!signature_read(&signature, self->scope, args, num_positional, keywords)) {
-    return miss(self, Py_None, args, num_positional, keywords);
+    return call_with_arguments(object, "_miss", Py_None, args, num_positional, keywords);
   }
   const Py_ssize_t size = signature.length * sizeof *signature.words;
   if (!self->last_key || PyBytes_GET_SIZE(self->last_key) != size ||
@@ -44,7 +28,7 @@ static PyObject *dispatch(PyObject *object, PyObject *const *args, size_t flagge
     if (!key) return NULL;
     PyObject *plan = PyDict_GetItem(self->plans, key);
     if (!plan || !PyObject_TypeCheck(plan, &PlanType)) {
-      PyObject *result = miss(self, key, args, num_positional, keywords);
+      PyObject *result = call_with_arguments(object, "_miss", key, args, num_positional, keywords);
       Py_DECREF(key);
       return result;
     }
@@ -64,9 +48,7 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *Py
   if (!PyArg_ParseTuple(args, "O!KO&", &PyDict_Type, &plans, &scope, owner_or_none, &state)) {
     return NULL;
   }
-  /* Before Python 3.12, a class statement does not inherit this flag. */
-  if (type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-  Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
+  Dispatcher *self = (Dispatcher *)alloc_vectorcallable(type);
   if (!self) return NULL;
   self->vectorcall = dispatch;
   self->plans = Py_NewRef(plans);

@@ -17,12 +17,17 @@
 #include "host/host.h"
 
 extern const MXShimApi *api;
-extern PyTypeObject OwnerType, PlanType, DispatcherType, NamespaceType;
+extern PyTypeObject OwnerType, PlanType, DispatcherType, NamespaceType, ProgramType, KernelType;
 
+/* calls.c */
 /* Has Python raise the error for `status`, through `subject._fail(status, failed_in)`. */
 PyObject *raise_status(PyObject *subject, int status, int failed_in);
 
 PyObject *tuple_of(PyObject *const *items, Py_ssize_t count);
+/* Calls `self.method(args, kwargs)`, with `last` after them unless it is NULL. */
+PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last,
+                              PyObject *const *args, Py_ssize_t num_positional, PyObject *keywords);
+PyObject *alloc_vectorcallable(PyTypeObject *type);
 #define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
 /* owner.c */
@@ -59,6 +64,10 @@ PyObject *exception_take(PyObject *module, PyObject *arguments);
 
 /* serve.c */
 PyObject *serve(PyObject *module, PyObject *args);
+
+/* program.c. `inner_loop(ufunc, index)` gives C's pow() for None. */
+PyObject *inner_loop(PyObject *module, PyObject *args);
+PyObject *packet_archs(PyObject *module, PyObject *arguments);
 
 /* fingerprint.c */
 PyObject *fingerprint(PyObject *module, PyObject *const *arrays, Py_ssize_t count);

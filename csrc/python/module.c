@@ -4,17 +4,6 @@
 
 const MXShimApi *api;
 
-PyObject *raise_status(PyObject *subject, int status, int failed_in) {
-  Py_XDECREF(PyObject_CallMethod(subject, "_fail", "ii", status, failed_in));
-  return NULL;
-}
-
-PyObject *tuple_of(PyObject *const *items, Py_ssize_t count) {
-  PyObject *tuple = PyTuple_New(count);
-  for (Py_ssize_t i = 0; tuple && i < count; i++) PyTuple_SET_ITEM(tuple, i, Py_NewRef(items[i]));
-  return tuple;
-}
-
 static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *address) {
   if (api) Py_RETURN_NONE;
   if (!(api = PyLong_AsVoidPtr(address))) return NULL;
@@ -29,6 +18,8 @@ static PyMethodDef functions[] = {
     {"record_exception", exception_record, METH_O, "Make it this thread's failure."},
     {"take_exception", exception_take, METH_NOARGS, "Take this thread's exception, or None."},
     {"serve", serve, METH_VARARGS, "Take the makers of kernels, and give the runner's address."},
+    {"inner_loop", inner_loop, METH_VARARGS, "Give the addresses of a ufunc's loop and data."},
+    {"packet_archs", packet_archs, METH_NOARGS, "Map each arch to whether this CPU has it."},
     {0},
 };
 
@@ -37,7 +28,8 @@ PyMODINIT_FUNC PyInit__fastcall(void) {
                                    .m_size = -1, .m_methods = functions};
   import_array();
   PyObject *module = PyModule_Create(&definition);
-  PyTypeObject *types[] = {&OwnerType, &PlanType, &DispatcherType, &NamespaceType};
+  PyTypeObject *types[] = {&OwnerType, &PlanType, &DispatcherType, &NamespaceType,
+                           &ProgramType, &KernelType};
   for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++) {
     if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
   }

@@ -104,7 +104,7 @@ class Op(_fastcall.Dispatcher):
             raise TypeError(f"{self.name}.{method}() takes no out=; attrs= can carry that name")
         return pack(self._planner.name, attributes)
 
-    def _miss(self, key: bytes | None, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def _miss(self, inputs: tuple[Any, ...], keywords: dict[str, Any], key: bytes | None) -> Any:
         planner = self._planner
         out = keywords.pop("out", None)
         plan, arrays = planner.prepare(inputs, pack(planner.name, keywords))

@@ -1,13 +1,12 @@
 """Turning what a caller passes into arrays, and refusing what cannot be one."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mxshim.dtype import CODE_OF_DTYPE, DTYPE_OF_CODE
-from mxshim.tensor import Array, Spec, TensorSpec, describe
+from mxshim.tensor import Array, Spec, TensorSpec, describe, is_masked
 
 _PYTHON_DATA = (list, tuple, range, int, float)
 
@@ -92,8 +91,7 @@ def native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _refuse_mask(op_name: str, role: str, value: Any) -> None:
-    # No masked array exists until numpy.ma, which is slow to import, has been imported.
-    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+    if is_masked(value):
         raise TypeError(
             f"{op_name}: {role} is a masked array, and an operator would ignore the mask; "
             "use its .filled() or .data"

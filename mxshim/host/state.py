@@ -80,7 +80,7 @@ class State(_fastcall.Dispatcher):
                 f"{mismatch}; if it copes with any shape, create it with any_shape=True"
             )
 
-    def _miss(self, key: bytes | None, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def _miss(self, inputs: tuple[Any, ...], keywords: dict[str, Any], key: bytes | None) -> Any:
         out = keywords.pop("out", None)
         if keywords:
             raise TypeError(

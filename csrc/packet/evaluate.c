@@ -1,0 +1,179 @@
+#include "packet/evaluate.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "mxshim/packet.h"
+
+/* A block of each slot should fit in the L1 cache together. A chunk is the running value. */
+enum { CHUNK_PACKETS = 12, MAX_CHUNK_BYTES = CHUNK_PACKETS * 64, BLOCK_BYTES = 5 * MAX_CHUNK_BYTES };
+enum { SUM_LANES = 16 };
+/* The gap keeps temporaries out of each other's cache sets. It also keeps NumPy's loops from taking
+ * neighbours for overlapping, and then falling back on scalar code. */
+enum { TEMPORARY_BYTES = BLOCK_BYTES + 64 };
+
+typedef float Float32;
+typedef double Float64;
+typedef struct {
+  double high[SUM_LANES], low[SUM_LANES];
+} Lanes;
+
+#define JOIN_(a, b, c, d) a##b##c##d
+#define JOIN(a, b, c, d) JOIN_(a, b, c, d)
+
+/* The one operation that vector types lack. */
+#define SQRT_plain_32(v) (P){__builtin_sqrtf((v)[0])}
+#define SQRT_plain_64(v) (P){__builtin_sqrt((v)[0])}
+#define ARCH plain
+#include "packet/both_widths.inc"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define SQRT_sse2_32 _mm_sqrt_ps
+#define SQRT_sse2_64 _mm_sqrt_pd
+#define ARCH sse2
+#include "packet/both_widths.inc"
+#define SQRT_avx2_32 _mm256_sqrt_ps
+#define SQRT_avx2_64 _mm256_sqrt_pd
+#define ARCH avx2
+#include "packet/both_widths.inc"
+#define SQRT_avx512_32 _mm512_sqrt_ps
+#define SQRT_avx512_64 _mm512_sqrt_pd
+#define ARCH avx512
+#include "packet/both_widths.inc"
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#define SQRT_neon_32 vsqrtq_f32
+#define SQRT_neon_64 vsqrtq_f64
+#define ARCH neon
+#include "packet/both_widths.inc"
+#endif
+
+typedef struct {
+  const MXShimInstruction *(*interpret)(const MXShimInstruction *first, char *const *slots,
+                                        const void *scalars, size_t size);
+  void (*accumulate)(Lanes *total, const void *block, size_t count);
+  size_t chunk_bytes;
+} Machine;
+
+#define MACHINE(arch, bits)                                 \
+  {interpret_##arch##_##bits, accumulate_##arch##_##bits,   \
+   CHUNK_PACKETS * sizeof(mxshim_f##bits##_##arch)}
+#define MACHINES(arch, ...) {MACHINE(arch, 32), MACHINE(arch, 64)},
+#define NAME_OF(arch, ...) #arch,
+#define CPU_HAS(arch, ...) MXSHIM_CPU_HAS_##arch,
+static const Machine machines[][2] = {MACHINES(plain, ) MXSHIM_SIMD_ARCHS(MACHINES)};
+
+const char *mxshim_arch_name(int arch) {
+  return (const char *[]){"plain", MXSHIM_SIMD_ARCHS(NAME_OF) NULL}[arch];
+}
+
+bool mxshim_arch_available(int arch) { return (bool[]){true, MXSHIM_SIMD_ARCHS(CPU_HAS)}[arch]; }
+
+struct MXShimEvaluator {
+  const MXShimPass *pass;
+  const Machine *machine;
+  Lanes *sums;
+  char *scalars;
+  char *padded; /* a chunk for each array, for what is left after its last whole chunk */
+  char *slots[];
+};
+
+MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scalars, int count) {
+  const int num_arrays = pass->num_inputs + pass->num_outputs;
+  const size_t head = sizeof(MXShimEvaluator) + (num_arrays + pass->num_temporaries) * sizeof(char *);
+  const size_t temporaries = (size_t)pass->num_temporaries * TEMPORARY_BYTES;
+  const size_t padded = num_arrays * MAX_CHUNK_BYTES, sums = pass->num_sums * sizeof(Lanes);
+  MXShimEvaluator *self = malloc(head + 64 + temporaries + padded + sums + count * sizeof(double));
+  if (!self) return NULL;
+  char *memory = (char *)self + head;
+  memory += -(uintptr_t)memory % 64;
+  *self = (MXShimEvaluator){.pass = pass,
+                            .machine = &machines[pass->arch][pass->item_size == sizeof(double)],
+                            .padded = memory + temporaries,
+                            .sums = memset(memory + temporaries + padded, 0, sums),
+                            .scalars = memory + temporaries + padded + sums};
+  for (int i = 0; i < pass->num_temporaries; i++) {
+    self->slots[num_arrays + i] = memory + i * TEMPORARY_BYTES;
+  }
+  for (int i = 0; i < count; i++) {
+    if (pass->item_size == sizeof(float)) ((float *)self->scalars)[i] = scalars[i];
+    else ((double *)self->scalars)[i] = scalars[i];
+  }
+  return self;
+}
+
+static void call_loop(const MXShimEvaluator *self, const MXShimInstruction *at, intptr_t count) {
+  const MXShimLoop *loop = &self->pass->loops[at->op - MXSHIM_OP_CALL];
+  const int item_size = self->pass->item_size;
+  char *operands[3];
+  intptr_t strides[3];
+  for (int i = 0; i <= loop->num_inputs; i++) {
+    const int operand = i == loop->num_inputs ? at->to : i ? at->b : at->a;
+    operands[i] = operand < 0 ? self->scalars + ~operand * item_size : self->slots[operand];
+    strides[i] = operand < 0 ? 0 : item_size;
+  }
+  loop->function(operands, &count, strides, loop->data);
+}
+
+static void run_block(const MXShimEvaluator *self, size_t size) {
+  const size_t count = self->pass->item_size == sizeof(float) ? size / 4 : size / 8;
+  for (const MXShimInstruction *at = self->pass->code; at->op != MXSHIM_OP_STOP;) {
+    if (at->op < MXSHIM_OP_END) {
+      at = self->machine->interpret(at, self->slots, self->scalars, size);
+      continue;
+    }
+    if (at->op == MXSHIM_OP_SUM) {
+      self->machine->accumulate(&self->sums[at->b], self->slots[at->a], count);
+    } else {
+      call_loop(self, at, count);
+    }
+    at++;
+  }
+}
+
+/* Runs less than a chunk, on padded copies. */
+static void run_remnant(MXShimEvaluator *self, char *const *arrays, size_t offset, size_t size) {
+  if (!size) return;
+  const int num_inputs = self->pass->num_inputs, num_arrays = num_inputs + self->pass->num_outputs;
+  for (int i = 0; i < num_arrays; i++) {
+    self->slots[i] = self->padded + i * MAX_CHUNK_BYTES;
+    if (i >= num_inputs) continue;
+    memcpy(self->slots[i], arrays[i] + offset, size);
+    memset(self->slots[i] + size, 0, MAX_CHUNK_BYTES - size); /* denormal litter would be slow */
+  }
+  run_block(self, size);
+  for (int i = num_inputs; i < num_arrays; i++) memcpy(arrays[i] + offset, self->slots[i], size);
+}
+
+void mxshim_evaluate(MXShimEvaluator *self, char *const *arrays, size_t count) {
+  const MXShimPass *pass = self->pass;
+  const int num_arrays = pass->num_inputs + pass->num_outputs;
+  const size_t size = count * pass->item_size;
+  /* Packets that straddle cache lines are slower, so a long pass first steps to the edge of one.
+   * But with sums, the splits must be the same for every address and every arch. */
+  const bool aligning = size >= 4 * BLOCK_BYTES && !pass->num_sums;
+  const size_t start = aligning ? -(uintptr_t)arrays[num_arrays - 1] % 64 : 0;
+  const size_t unit = pass->num_sums ? MAX_CHUNK_BYTES : self->machine->chunk_bytes;
+  const size_t stop = size - (size - start) % unit;
+  run_remnant(self, arrays, 0, start);
+  for (size_t offset = start; offset < stop; offset += BLOCK_BYTES) {
+    for (int i = 0; i < num_arrays; i++) self->slots[i] = arrays[i] + offset;
+    run_block(self, stop - offset < BLOCK_BYTES ? stop - offset : BLOCK_BYTES);
+  }
+  run_remnant(self, arrays, stop, size - stop);
+}
+
+void mxshim_evaluator_take_sums(MXShimEvaluator *self, MXShimSum *sums) {
+  for (int i = 0; i < self->pass->num_sums; i++) {
+    Lanes *lanes = &self->sums[i];
+    for (int half = SUM_LANES / 2; half; half /= 2) {
+      for (int lane = 0; lane < half; lane++) {
+        MXSHIM_ADD_EXACTLY(lanes->high[lane], lanes->low[lane], lanes->high[lane + half]);
+        lanes->low[lane] += lanes->low[lane + half];
+      }
+    }
+    sums[i] = (MXShimSum){lanes->high[0], lanes->low[0]};
+    *lanes = (Lanes){0};
+  }
+}

@@ -1,0 +1,33 @@
+/* Running one pass of a program over contiguous memory, on one thread. */
+#ifndef MXSHIM_PACKET_EVALUATE_H_
+#define MXSHIM_PACKET_EVALUATE_H_
+
+#include "packet/program.h"
+
+/* The name of an arch, or NULL past the last one. */
+const char *mxshim_arch_name(int arch);
+bool mxshim_arch_available(int arch);
+
+/* An unevaluated sum: `high + low`. */
+typedef struct {
+  double high, low;
+} MXShimSum;
+
+/* Adds `term` to `high`, and what that rounds away to `low`. For doubles, or packets of them. */
+#define MXSHIM_ADD_EXACTLY(high, low, term)                                  \
+  do {                                                                       \
+    const __typeof__(high) sum = (high) + (term), from_term = sum - (high);  \
+    (low) += ((high) - (sum - from_term)) + ((term) - from_term);            \
+    (high) = sum;                                                            \
+  } while (0)
+
+typedef struct MXShimEvaluator MXShimEvaluator;
+
+/* Give it to free() when done. NULL when out of memory. */
+MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scalars, int count);
+/* `arrays` is the inputs, then the outputs, each with `size` elements. */
+void mxshim_evaluate(MXShimEvaluator *evaluator, char *const *arrays, size_t size);
+/* Hands over the sums so far, and starts them again. */
+void mxshim_evaluator_take_sums(MXShimEvaluator *evaluator, MXShimSum *sums);
+
+#endif

@@ -1,0 +1,112 @@
+/* The evaluator's two inner loops, for one packet type. evaluate.c includes this once for each,
+ * with ARCH and BITS defined. */
+#define P JOIN(mxshim_f, BITS, _, ARCH)
+#define T JOIN(Float, BITS, , )
+#define TARGET JOIN(MXSHIM_TARGET_, ARCH, , )
+#define FILL JOIN(P, _fill, , )
+
+/* Runs the instructions up to an END over `size` bytes of each slot, rounded up to whole chunks,
+ * and returns the next one. The running value stays in registers throughout. */
+static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
+    const MXShimInstruction *first, char *const *slots, const void *scalars, size_t size) {
+  typedef JOIN(P, _unaligned_, , ) Unaligned;
+  typedef __typeof__((P){0} < (P){0}) Mask;
+#define BOTH(NAME) [MXSHIM_OP_##NAME] = &&NAME, &&NAME##_SCALAR
+#define ONE(NAME) [MXSHIM_OP_##NAME] = &&NAME
+  static const void *const handlers[] = {
+      BOTH(LOAD), BOTH(ADD), BOTH(MULTIPLY), BOTH(SUBTRACT), BOTH(SUBTRACT_R), BOTH(DIVIDE),
+      BOTH(DIVIDE_R), BOTH(MINIMUM), BOTH(MINIMUM_R), BOTH(MAXIMUM), BOTH(MAXIMUM_R), BOTH(LESS),
+      BOTH(LESS_R), BOTH(LESS_EQUAL), BOTH(LESS_EQUAL_R), BOTH(EQUAL), BOTH(NOT_EQUAL), BOTH(WHERE),
+      BOTH(MULTIPLY_ADD), BOTH(MULTIPLY_SUBTRACT), BOTH(ADD_PRODUCT), BOTH(LOAD_PRODUCT),
+      ONE(NEGATIVE), ONE(ABSOLUTE), ONE(SQRT), ONE(STORE), ONE(STORE_AND_END), ONE(END)};
+  P value[CHUNK_PACKETS] = {0};
+  const MXShimInstruction *at = first;
+  size_t offset = 0;
+  goto *handlers[at->op];
+
+#define SLOT(field) ((Unaligned *)(slots[at->field] + offset))
+#define EACH(statement)                                                 \
+  _Pragma("GCC unroll 16") for (int i = 0; i < CHUNK_PACKETS; i++) {    \
+    __attribute__((unused)) const P v = value[i];                       \
+    statement;                                                          \
+  }                                                                     \
+  goto *handlers[(++at)->op]
+#define WITH_OPERAND(NAME, result)                                      \
+  NAME: {                                                               \
+    const Unaligned *operand = SLOT(a);                                 \
+    EACH(const P a = operand[i]; value[i] = (result));                  \
+  }                                                                     \
+  NAME##_SCALAR: {                                                      \
+    const P a = FILL(((const T *)scalars)[~at->a]);                     \
+    EACH(value[i] = (result));                                          \
+  }
+#define SELECT(mask, yes, no) (P)(((Mask)(yes) & (mask)) | ((Mask)(no) & ~(mask)))
+#define ONE_IF(mask) (P)((Mask)FILL(1) & (mask))
+/* As NumPy has it: a NaN wins, and between equals (zeros of either sign) the second does. */
+#define FIRST_IF(x, beats, y) SELECT((x beats y) | (x != x), x, y)
+
+  WITH_OPERAND(LOAD, a)
+  WITH_OPERAND(ADD, v + a)
+  WITH_OPERAND(MULTIPLY, v * a)
+  WITH_OPERAND(SUBTRACT, v - a)
+  WITH_OPERAND(SUBTRACT_R, a - v)
+  WITH_OPERAND(DIVIDE, v / a)
+  WITH_OPERAND(DIVIDE_R, a / v)
+  WITH_OPERAND(MINIMUM, FIRST_IF(v, <, a))
+  WITH_OPERAND(MINIMUM_R, FIRST_IF(a, <, v))
+  WITH_OPERAND(MAXIMUM, FIRST_IF(v, >, a))
+  WITH_OPERAND(MAXIMUM_R, FIRST_IF(a, >, v))
+  WITH_OPERAND(LESS, ONE_IF(v < a))
+  WITH_OPERAND(LESS_R, ONE_IF(a < v))
+  WITH_OPERAND(LESS_EQUAL, ONE_IF(v <= a))
+  WITH_OPERAND(LESS_EQUAL_R, ONE_IF(a <= v))
+  WITH_OPERAND(EQUAL, ONE_IF(v == a))
+  WITH_OPERAND(NOT_EQUAL, ONE_IF(v != a))
+  WITH_OPERAND(WHERE, SELECT(SLOT(b)[i] != FILL(0), v, a))
+  WITH_OPERAND(MULTIPLY_ADD, v * SLOT(b)[i] + a)
+  WITH_OPERAND(MULTIPLY_SUBTRACT, v * SLOT(b)[i] - a)
+  WITH_OPERAND(ADD_PRODUCT, v + SLOT(b)[i] * a)
+  WITH_OPERAND(LOAD_PRODUCT, SLOT(b)[i] * a)
+NEGATIVE:
+  EACH(value[i] = -v);
+ABSOLUTE:
+  EACH(value[i] = (P)((Mask)v & ~(Mask)FILL(-0.0)));
+SQRT:
+  EACH(value[i] = JOIN(SQRT_, ARCH, _, BITS)(v));
+STORE: {
+  Unaligned *to = SLOT(a);
+  EACH(to[i] = v);
+}
+STORE_AND_END: {
+  Unaligned *to = SLOT(a);
+  _Pragma("GCC unroll 16") for (int i = 0; i < CHUNK_PACKETS; i++) to[i] = value[i];
+}
+END:
+  offset += sizeof value;
+  if (offset >= size) return at + 1;
+  goto *handlers[(at = first)->op];
+}
+
+/* Element i always goes to lane i % SUM_LANES, so every arch adds in the same order. A float's
+ * rounding errors vanish in a double; a double's are carried beside it. */
+static TARGET void JOIN(accumulate_, ARCH, _, BITS)(Lanes *total, const void *block, size_t count) {
+  typedef JOIN(mxshim_f64_, ARCH, , ) Wide;
+  enum { WIDTH = sizeof(Wide) / sizeof(double), PACKETS = SUM_LANES / WIDTH };
+  const T *terms = block;
+  Wide *const saved_high = (Wide *)total->high, *const saved_low = (Wide *)total->low;
+  Wide high[PACKETS], low[PACKETS];
+#define EACH_PACKET _Pragma("GCC unroll 16") for (int i = 0; i < PACKETS; i++)
+  EACH_PACKET high[i] = saved_high[i], low[i] = saved_low[i];
+  for (; count >= SUM_LANES; count -= SUM_LANES, terms += SUM_LANES) {
+    EACH_PACKET {
+      Wide term;
+      _Pragma("GCC unroll 8") for (int j = 0; j < WIDTH; j++) term[j] = terms[i * WIDTH + j];
+      if (BITS == 32) high[i] += term;
+      else MXSHIM_ADD_EXACTLY(high[i], low[i], term);
+    }
+  }
+  EACH_PACKET saved_high[i] = high[i], saved_low[i] = low[i];
+  for (size_t i = 0; i < count; i++) MXSHIM_ADD_EXACTLY(total->high[i], total->low[i], terms[i]);
+}
+
+#undef BITS

@@ -1,0 +1,35 @@
+/* Small pieces for calling Python, and for being called by it. */
+#include "python/fastcall.h"
+
+PyObject *raise_status(PyObject *subject, int status, int failed_in) {
+  Py_XDECREF(PyObject_CallMethod(subject, "_fail", "ii", status, failed_in));
+  return NULL;
+}
+
+PyObject *tuple_of(PyObject *const *items, Py_ssize_t count) {
+  PyObject *tuple = PyTuple_New(count);
+  for (Py_ssize_t i = 0; tuple && i < count; i++) PyTuple_SET_ITEM(tuple, i, Py_NewRef(items[i]));
+  return tuple;
+}
+
+PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last,
+                              PyObject *const *args, Py_ssize_t num_positional,
+                              PyObject *keywords) {
+  PyObject *positional = tuple_of(args, num_positional), *named = PyDict_New(), *result = NULL;
+  PyObject *name = PyUnicode_InternFromString(method);
+  bool ok = positional && named && name;
+  for (Py_ssize_t i = 0; ok && keywords && i < PyTuple_GET_SIZE(keywords); i++) {
+    ok = !PyDict_SetItem(named, PyTuple_GET_ITEM(keywords, i), args[num_positional + i]);
+  }
+  if (ok) result = PyObject_CallMethodObjArgs(self, name, positional, named, last, NULL);
+  Py_XDECREF(positional);
+  Py_XDECREF(named);
+  Py_XDECREF(name);
+  return result;
+}
+
+PyObject *alloc_vectorcallable(PyTypeObject *type) {
+  /* Before Python 3.12, a class statement does not inherit this flag. */
+  if (type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+  return type->tp_alloc(type, 0);
+}

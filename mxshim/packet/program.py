@@ -1,0 +1,133 @@
+"""Compiling a graph for one dtype, and for one choice of which arguments are scalars."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from mxshim import _fastcall
+from mxshim.abi import ffi, lib
+from mxshim.dtype import DType
+from mxshim.packet.assemble import LOOPS, Assembler, Instruction
+from mxshim.packet.graph import Graph
+
+# When a step's value is known: before the pass over the arrays, during it, or after it.
+_BEFORE, _DURING, _AFTER = range(3)
+_FLOAT64 = np.dtype(np.float64)
+
+# Rough costs for each element, which only decide when another thread is worth waking.
+_NANOSECONDS_PER_INSTRUCTION, _NANOSECONDS_PER_LOOP, _NANOSECONDS_PER_THREAD = 0.05, 1.5, 6_000
+
+
+class Program(_fastcall.Program):
+    __slots__ = ("_memory", "num_outputs", "partial_results")
+
+    _memory: list[Any]
+    num_outputs: int
+    # For each output or sum that reads only some of the array arguments, their positions.
+    partial_results: list[frozenset[int]]
+
+
+def compile_graph(
+    graph: Graph, is_scalar: list[bool], dtype: DType, arch: int, threads: int
+) -> Program:
+    steps = graph.steps
+    arrays = [index for index, scalar in enumerate(is_scalar) if not scalar]
+    if any(not is_scalar[index] for index in graph.assigned):
+        raise TypeError(
+            "a kernel cannot change an argument with += or the like: "
+            "write x = x + y, return x, and pass out=x"
+        )
+    times, reads = _schedule(graph, is_scalar)
+    computed = range(len(is_scalar), len(steps))
+    constants = [i for i in computed if steps[i].op == "constant"]
+    sums = [i for i in computed if steps[i].op == "sum"]
+    before = [i for i in computed if times[i] == _BEFORE and steps[i].op != "constant"]
+    during = [i for i in computed if times[i] == _DURING or steps[i].op == "sum"]
+    after = [i for i in computed if times[i] == _AFTER and steps[i].op != "sum"]
+    needed = {*graph.results, *(operand for i in during + after for operand in steps[i].operands)}
+    derived = [i for i in before if i in needed]
+    finished = [i for i in after if i in graph.results]
+    outputs = [i for i in graph.results if times[i] == _DURING]
+    if len(arrays) + len(outputs) > lib.MXSHIM_MAX_OPERANDS:
+        raise ValueError(
+            f"a kernel can read and write up to {lib.MXSHIM_MAX_OPERANDS} arrays in all"
+        )
+
+    native = ffi.new("MXShimProgram *")
+    memory = [native, ffi.new("double[]", [float.fromhex(steps[i].value) for i in constants])]
+    native.constants, native.num_constants = memory[1], len(constants)
+    table = [i for i, scalar in enumerate(is_scalar) if scalar]
+    native.num_arguments = len(table)
+    table += constants
+
+    def write(
+        target: Any, inputs: list[int], todo: list[int], results: list[int]
+    ) -> list[Instruction]:
+        places = {index: ~position for position, index in enumerate(table)}
+        places.update({index: slot for slot, index in enumerate(inputs)})
+        assembler = Assembler(steps, places, len(inputs), len(results))
+        code = assembler.assemble(todo, results)
+        if todo or results:
+            memory.append(ffi.new("MXShimInstruction[]", code))
+            target.code = memory[-1]
+        target.num_inputs, target.num_outputs = len(inputs), len(results)
+        target.num_temporaries, target.num_sums = assembler.num_temporaries, assembler.num_sums
+        target.loops, target.item_size = _loops(_FLOAT64, scalar=True), _FLOAT64.itemsize
+        return code
+
+    write(native.before, [], before, derived)
+    table += derived
+    code = write(native.main, arrays, during, outputs)
+    table += sums
+    write(native.after, [], after, finished)
+    table += finished
+    native.main.loops, native.main.item_size = _loops(dtype, scalar=False), dtype.itemsize
+    native.main.arch, native.max_threads = arch, threads
+    native.elements_per_thread = _elements_per_thread(code, dtype)
+
+    slots = iter(range(len(outputs)))
+    sources = tuple(next(slots) if times[i] == _DURING else ~table.index(i) for i in graph.results)
+    program = Program(int(ffi.cast("uintptr_t", native)), dtype, sources, graph.gives_tuple)
+    program._memory, program.num_outputs = memory, len(outputs)
+    program.partial_results = [reads[i] for i in outputs + sums if len(reads[i]) < len(arrays)]
+    return program
+
+
+def _schedule(graph: Graph, is_scalar: list[bool]) -> tuple[list[int], list[frozenset[int]]]:
+    """Return when each step's value is known, and which array arguments give it its shape."""
+    arrays = frozenset(index for index, scalar in enumerate(is_scalar) if not scalar)
+    times = [_BEFORE if scalar else _DURING for scalar in is_scalar]
+    reads = [arrays & {index} for index in range(len(is_scalar))]
+    for op, operands, _ in graph.steps[len(is_scalar) :]:
+        needs = {times[each] for each in operands} | ({_DURING} if op == "fill" else set())
+        if {_DURING, _AFTER} <= needs:
+            raise TypeError(
+                "a sum is not known until the pass is over, so it cannot meet an array again: "
+                "return it from one kernel, and pass it to another"
+            )
+        if op == "sum" and needs != {_DURING}:
+            raise TypeError("a scalar has nothing to sum: write Packet.fill(x).sum(), or just x")
+        times.append(_AFTER if op == "sum" else max(needs, default=_BEFORE))
+        shaped_by = frozenset().union(*[reads[each] for each in operands])
+        reads.append(arrays if op == "fill" else shaped_by)
+    return times, reads
+
+
+@functools.cache
+def _loops(dtype: DType, scalar: bool) -> Any:
+    """NumPy's own inner loops, so that these functions are vectorised and equal to NumPy's."""
+    loops = ffi.new("MXShimLoop[]", len(LOOPS))
+    for loop, name in zip(loops, LOOPS, strict=True):
+        ufunc = getattr(np, name)
+        index = ufunc.types.index(f"{dtype.char * ufunc.nin}->{dtype.char}")
+        function, data = _fastcall.inner_loop(None if scalar and name == "power" else ufunc, index)
+        loop.function, loop.data = ffi.cast("void *", function), ffi.cast("void *", data)
+        loop.num_inputs = ufunc.nin
+    return loops
+
+
+def _elements_per_thread(code: list[Instruction], dtype: DType) -> int:
+    loops = sum(op >= lib.MXSHIM_OP_CALL for op, *_ in code)
+    cost = _NANOSECONDS_PER_INSTRUCTION * len(code) + _NANOSECONDS_PER_LOOP * loops
+    return max(1, int(_NANOSECONDS_PER_THREAD / (cost * dtype.itemsize / 4)))

@@ -1,0 +1,170 @@
+"""Packets: the stand-ins for a kernel's arguments, which record what is done to them."""
+
+import itertools
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+# These work on Packets through NumPy's own protocols, and on arrays as they always do.
+exp, log, sqrt, tanh = np.exp, np.log, np.sqrt, np.tanh
+maximum, minimum, where = np.maximum, np.minimum, np.where
+
+_ARITHMETIC = {"add", "subtract", "multiply", "divide", "power", "minimum", "maximum"}
+_ARITHMETIC |= {"negative", "absolute", "sqrt", "exp", "log", "tanh"}
+_COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
+_WHAT_WORKS = (
+    "write it with + - * / **, abs, sqrt, exp, log, tanh, minimum, maximum, comparisons, where and "
+    ".sum(), or compute it outside the kernel"
+)
+_order = itertools.count()
+
+
+def _method(name: str, swapped: bool = False) -> Callable[..., "Packet"]:
+    if swapped:
+        return lambda self, other: _apply(name, other, self)
+    return lambda self, *other: _apply(name, self, *other)
+
+
+def _in_place(name: str) -> Callable[["Packet", Any], "Packet"]:
+    def method(self: "Packet", other: Any) -> "Packet":
+        self._assigned = True
+        return self**other if name == "power" else _apply(name, self, other)
+
+    return method
+
+
+def _refused(what: str, instead: str) -> Callable[..., NoReturn]:
+    def method(self: "Packet", *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(f"a kernel cannot {what}: {instead}")
+
+    return method
+
+
+class Packet:
+    """All the elements of one value inside a kernel. Treat it as you would a NumPy array."""
+
+    __slots__ = ("_assigned", "_is_mask", "_op", "_operands", "_order", "_value")
+
+    def __init__(
+        self, op: str, operands: tuple["Packet", ...] = (), value: float = 0, is_mask: bool = False
+    ) -> None:
+        self._op = op
+        self._operands = operands
+        self._value = value  # of a constant
+        self._is_mask = is_mask  # the 1s and 0s of a comparison
+        self._assigned = False
+        self._order = next(_order)
+
+    @staticmethod
+    def fill(value: "float | Packet") -> "Packet":
+        """Return `value` at every element."""
+        return Packet("fill", (as_packet(value),))
+
+    def sum(self, axis: None = None, **options: Any) -> "Packet":
+        """Return the sum of all elements, which is a scalar once the pass is over."""
+        if axis is not None or any(options.values()):
+            raise TypeError("a kernel can only sum a whole array: sum along an axis outside it")
+        return Packet("sum", (self,))
+
+    __add__, __radd__, __iadd__ = _method("add"), _method("add", True), _in_place("add")
+    __sub__, __rsub__ = _method("subtract"), _method("subtract", True)
+    __mul__, __rmul__ = _method("multiply"), _method("multiply", True)
+    __truediv__, __rtruediv__ = _method("divide"), _method("divide", True)
+    __isub__, __imul__ = _in_place("subtract"), _in_place("multiply")
+    __itruediv__, __ipow__ = _in_place("divide"), _in_place("power")
+    __rpow__ = _method("power", True)
+    __neg__, __pos__, __abs__ = _method("negative"), _method("positive"), _method("absolute")
+    __lt__, __le__ = _method("less"), _method("less_equal")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __eq__, __ne__ = _method("equal"), _method("not_equal")  # type: ignore[assignment]
+    __and__, __or__ = _method("bitwise_and"), _method("bitwise_or")
+    __xor__, __invert__ = _method("bitwise_xor"), _method("invert")
+    __floordiv__, __rfloordiv__ = _method("floor_divide"), _method("floor_divide", True)
+    __mod__, __matmul__ = _method("remainder"), _method("matmul")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __pow__(self, exponent: Any) -> "Packet":
+        # The shortcuts that NumPy's own ** takes.
+        if isinstance(exponent, numbers.Real) and exponent in (2, 0.5, -1):
+            return _apply({2: "square", 0.5: "sqrt", -1: "reciprocal"}[float(exponent)], self)
+        return _apply("power", self, exponent)
+
+    __bool__ = _refused(
+        "branch on a Packet (if, and, or, min, max)",
+        "write np.where(condition, a, b), &, |, np.minimum or np.maximum",
+    )
+    __float__ = __index__ = _refused(
+        "turn a Packet into one number", "write np.exp(x), not math.exp(x), and so on"
+    )
+    __getitem__ = __iter__ = __len__ = __array__ = _refused(
+        "index, measure or convert a Packet", "slice the arrays outside it, and use x.sum()"
+    )
+    __setitem__ = _refused("assign to a Packet", "return the new value, and pass out=")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        raise TypeError(f"a Packet has no .{name}: {_WHAT_WORKS}")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__" or options:
+            raise TypeError(f"a kernel can only call np.{ufunc.__name__} plainly: {_WHAT_WORKS}")
+        return _apply(ufunc.__name__, *inputs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function is np.sum:
+            return Packet.sum(*args, **options)
+        if function is np.where and len(args) == 3:
+            operands = tuple(map(as_packet, args))
+            return Packet("where", operands, is_mask=operands[1]._is_mask and operands[2]._is_mask)
+        raise TypeError(f"a kernel cannot use np.{function.__name__} like this: {_WHAT_WORKS}")
+
+    def __repr__(self) -> str:
+        return f"<Packet {self._op}>"
+
+
+def as_packet(value: Any) -> Packet:
+    if isinstance(value, Packet):
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:  # how NumPy passes on its own scalars
+        value = value[()]
+    if isinstance(value, numbers.Real | np.bool_):
+        return Packet("constant", value=float(value), is_mask=isinstance(value, bool | np.bool_))
+    raise TypeError(
+        f"a kernel works on its arguments and on numbers, not on a {type(value).__name__}: "
+        "return a Packet or a tuple of them, and pass any array as an argument"
+    )
+
+
+_REWRITES: dict[str, Callable[..., Packet]] = {
+    "positive": lambda x: x,
+    "fabs": abs,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    "true_divide": lambda x, y: x / y,
+    "greater": lambda x, y: y < x,
+    "greater_equal": lambda x, y: y <= x,
+    "isnan": lambda x: x != x,
+}
+_LOGIC = {"and": "multiply", "or": "maximum", "xor": "not_equal"}
+
+
+def _apply(name: str, *values: Any) -> Packet:
+    operands = tuple(map(as_packet, values))
+    masks = [each._is_mask for each in operands]
+    if name in _REWRITES:
+        return _REWRITES[name](*operands)
+    if name in _COMPARISONS:
+        return Packet(name, operands, is_mask=True)
+    if name in _ARITHMETIC:
+        if all(masks):  # NumPy would make a + of these an "or"
+            raise TypeError(f"{name} of comparisons alone: use &, | or ~, or np.where(c, 1, 0)")
+        return Packet(name, operands)
+    if all(masks) and name in ("invert", "logical_not"):
+        return _apply("equal", operands[0], 0)
+    kind, _, logic = name.partition("_")
+    if all(masks) and kind in ("bitwise", "logical") and logic in _LOGIC:
+        return Packet(_LOGIC[logic], operands, is_mask=True)
+    raise TypeError(f"a kernel cannot use np.{name} on these values: {_WHAT_WORKS}")
