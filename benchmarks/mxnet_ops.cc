@@ -1,7 +1,7 @@
 // The operators that both mxshim and MXNet load, and the bare C loop that is their floor.
 #include <algorithm>
 
-#include "kernels.h"
+#include "arithmetic.h"
 #include "mxnet/lib_api.h"
 
 using namespace mxnet::ext;

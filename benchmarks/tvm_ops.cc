@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "kernels.h"
+#include "arithmetic.h"
 
 using tvm::ffi::Tensor;
 using tvm::ffi::TensorView;

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import ROOT, run_python
+from support import ROOT, build_cached, run_python
+
+import mxshim
 
 EXAMPLES = ROOT / "examples"
 
@@ -20,6 +22,7 @@ def numerical_gradient(loss, x):
     ("name", "expected"),
     [
         ("quickstart", "[3. 2.]"),
+        ("adam", "[ 1. -2.  3.]"),
         ("fir_filter", "[6. 7. 8.]"),
         ("embedding_bag", "[ 9.  12.  15. ]"),
     ],
@@ -74,3 +77,24 @@ def test_embedding_bag(tmp_path):
             bag(ids + 20, weights)
         assert mapped() and not dids.any()
     assert not mapped(), still_held
+
+
+def test_adam_follows_the_textbook_update():
+    op = runpy.run_path(EXAMPLES / "adam.py")["adam"]
+    rng = np.random.default_rng(0)
+    weight = rng.normal(size=(3, 50))
+    expected, m, v = weight.copy(), 0, 0
+    with op.create_state(lr=0.1) as step:
+        for t, gradient in enumerate(rng.normal(size=(5, 3, 50)), 1):
+            step(weight, gradient)
+            m, v = 0.9 * m + 0.1 * gradient, 0.999 * v + 0.001 * gradient**2
+            expected -= 0.1 * (m / (1 - 0.9**t)) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8)
+    assert_allclose(weight, expected)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_library_written_with_packets(pytestconfig, dtype):
+    lib = mxshim.load(build_cached(pytestconfig.cache, EXAMPLES / "packet_ops.cc"))
+    for width in range(1, 40):
+        a, b = np.random.default_rng(width).normal(size=(2, 3, width)).astype(dtype)
+        assert_allclose(lib.row_distance(a, b), np.linalg.norm(a - b, axis=-1), 1e-5)

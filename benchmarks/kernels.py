@@ -1,0 +1,213 @@
+"""Packet kernels, beside NumPy, numexpr and a Numba loop. Each allocates its float32 results."""
+
+import os
+import statistics
+import time
+import tracemalloc
+
+import numba
+import numexpr
+import numpy as np
+from report import best_times, cells, duration, print_header, print_row
+from timing import Bench
+
+from mxshim import packet
+
+F = np.float32
+
+
+def axpy(x, y, a):
+    return a * x + y
+
+
+def adam(w, g, m, v, lr, b1, b2):
+    m = b1 * m + (1 - b1) * g
+    v = b2 * v + (1 - b2) * g * g
+    return w - lr * m / (np.sqrt(v) + 1e-8), m, v
+
+
+def polynomial(x):
+    return ((((0.5 * x + 1.5) * x - 2.5) * x + 3.5) * x - 4.5) * x + 5.5
+
+
+def gelu(x):
+    return 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
+
+
+def sigmoid_backward(x, y):
+    return x * y * (1 - y)
+
+
+def squared_distance(x, y):
+    return ((x - y) ** 2).sum()
+
+
+# The Numba loops keep to float32, as the others do. They take their outputs as arguments.
+
+
+def axpy_loop(x, y, a, out):
+    for i in numba.prange(len(x)):
+        out[i] = F(a) * x[i] + y[i]
+    return out
+
+
+def adam_loop(w, g, m, v, lr, b1, b2, new_w, new_m, new_v):
+    for i in numba.prange(len(w)):
+        mi = F(b1) * m[i] + F(1 - b1) * g[i]
+        vi = F(b2) * v[i] + F(1 - b2) * g[i] * g[i]
+        new_w[i], new_m[i], new_v[i] = w[i] - F(lr) * mi / (np.sqrt(vi) + F(1e-8)), mi, vi
+    return new_w, new_m, new_v
+
+
+def polynomial_loop(x, out):
+    for i in numba.prange(len(x)):
+        t = x[i]
+        out[i] = ((((F(0.5) * t + F(1.5)) * t - F(2.5)) * t + F(3.5)) * t - F(4.5)) * t + F(5.5)
+    return out
+
+
+def gelu_loop(x, out):
+    for i in numba.prange(len(x)):
+        t = x[i]
+        out[i] = F(0.5) * t * (F(1) + np.tanh(F(0.7978845608) * (t + F(0.044715) * t * t * t)))
+    return out
+
+
+def sigmoid_backward_loop(x, y, out):
+    for i in numba.prange(len(x)):
+        out[i] = x[i] * y[i] * (F(1) - y[i])
+    return out
+
+
+def squared_distance_loop(x, y):
+    total = 0.0
+    for i in numba.prange(len(x)):
+        total += (x[i] - y[i]) * (x[i] - y[i])
+    return total
+
+
+def expression(text, **constants):
+    """A precompiled numexpr call, with float32 constants: its own literals are float64."""
+    names = numexpr.necompiler.getExprNames(text, {})[0]
+    compiled = numexpr.NumExpr(text, [(name, float) for name in names])  # float means float32
+    fixed = {name: np.array(value, F) for name, value in constants.items()}
+    arguments = ", ".join(f"fixed_{id(fixed[n])}" if n in fixed else n for n in names)
+    NUMEXPR.update({f"fixed_{id(value)}": value for value in fixed.values()})
+    NUMEXPR[f"compiled_{id(compiled)}"] = compiled
+    return f"compiled_{id(compiled)}({arguments}, ex_uses_vml=False)"
+
+
+NUMEXPR = {}
+# The function, its loop, the arguments, the number of array results, and numexpr's statements.
+CASES = [
+    (axpy, axpy_loop, "x, y, 2.0", 1, expression("a * x + y", a=2)),
+    (
+        adam,
+        adam_loop,
+        "x, y, z, u, 0.01, 0.9, 0.999",
+        3,
+        f"m = {expression('b * z + c * y', b=0.9, c=0.1)}; "
+        f"v = {expression('b * u + c * y * y', b=0.999, c=0.001)}; "
+        + expression("x - lr * m / (sqrt(v) + eps)", lr=0.01, eps=1e-8),
+    ),
+    (
+        polynomial,
+        polynomial_loop,
+        "x",
+        1,
+        expression("((((a*x+b)*x-c)*x+d)*x-e)*x+f", a=0.5, b=1.5, c=2.5, d=3.5, e=4.5, f=5.5),
+    ),
+    (sigmoid_backward, sigmoid_backward_loop, "x, y", 1, expression("x * y * (a - y)", a=1)),
+    (
+        gelu,
+        gelu_loop,
+        "x",
+        1,
+        expression("h * x * (a + tanh(b * (x + c * x*x*x)))", h=0.5, a=1, b=0.79788456, c=0.044715),
+    ),
+    (
+        squared_distance,
+        squared_distance_loop,
+        "x, y",
+        0,
+        [expression("sum((x - y) * (x - y))"), expression("(x - y) * (x - y)") + ".sum()"],
+    ),
+]
+SIZES = {"1K": 2**10, "64K": 2**16, "1M": 2**20, "16M": 2**24}
+COLUMNS = ("NumPy", "numexpr", "Numba", "plain arch")
+
+
+def time_case(case, data, threads):
+    function, loop, arguments, num_outputs, numexpr_statements = case
+    numexpr.set_num_threads(threads)
+    bench = Bench(
+        **data,
+        **NUMEXPR,
+        function=function,
+        kernel=packet.kernel(function, threads=threads),
+        plain=packet.kernel(function, arch="plain", threads=threads),
+        loop=jitted(loop, False),
+        parallel_loop=jitted(loop, True),
+        empty=np.empty,
+        size=len(data["x"]),
+        f32=np.dtype(F),
+    )
+    with_outputs = arguments + ", empty(size, f32)" * num_outputs
+    row = {
+        "mxshim": f"kernel({arguments})",
+        "NumPy": f"function({arguments})",
+        "numexpr": numexpr_statements,
+        "Numba": [
+            f"{name}({with_outputs})" for name in ("loop", "parallel_loop")[: min(threads, 2)]
+        ],
+        "plain arch": f"plain({arguments})",
+    }
+    expected = eval(row["NumPy"], bench.names)
+    for statement in (row["mxshim"], *row["Numba"]):
+        np.testing.assert_allclose(eval(statement, bench.names), expected, rtol=1e-4, atol=1e-5)
+    return best_times(row, lambda name: bench)
+
+
+def jitted(loop, parallel, cache={}):  # noqa: B006
+    if (loop, parallel) not in cache:
+        cache[loop, parallel] = numba.njit(loop, parallel=parallel, error_model="numpy")
+    return cache[loop, parallel]
+
+
+def print_costs(data):
+    first_calls = []
+    for function, _, arguments, *_ in CASES:
+        values = eval(arguments, {name: array[:1024] for name, array in data.items()})
+        start = time.perf_counter()
+        packet.kernel(function)(*(values if isinstance(values, tuple) else [values]))
+        first_calls.append(time.perf_counter() - start)
+    print_row("slowest first call of a kernel", duration(max(first_calls)))
+    kernel, x = packet.kernel(gelu), data["x"]
+    kernel(x[:4])
+    for title, size in list(SIZES.items())[2:]:
+        tracemalloc.start()
+        kernel(x[:size:2], out=x[:size:2])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        print_row(f"memory traced for GELU in place on every other of {title}", f"{peak} bytes")
+
+
+def run(folder):
+    print_header("Kernel", "Elements", "Threads", "mxshim", *COLUMNS)
+    over_arrays, over_numba = [], {"arithmetic": [], "GELU and the sum": []}
+    for title, size in SIZES.items():
+        data = {name: np.random.default_rng(ord(name)).random(size, F) for name in "xyzu"}
+        for case in CASES:
+            for threads in sorted({1, len(os.sched_getaffinity(0))}):
+                best = time_case(case, data, threads)
+                print_row(case[0].__name__, title, str(threads), *cells(best, COLUMNS))
+                over_arrays.append(min(best["NumPy"], best["numexpr"]) / best["mxshim"])
+                kind = "GELU and the sum" if case[0] in (gelu, squared_distance) else "arithmetic"
+                over_numba[kind].append(best["Numba"] / best["mxshim"])
+    print_header("Kernels in sum", "")
+    ratios = {"the better of NumPy and numexpr": over_arrays}
+    ratios.update({f"Numba on {kind}": values for kind, values in over_numba.items()})
+    for title, values in ratios.items():
+        mean = statistics.geometric_mean(values)
+        print_row(f"over {title}: geometric mean (worst)", f"{mean:.2f}x ({min(values):.2f}x)")
+    print_costs(data)

@@ -1,0 +1,42 @@
+"""packet.h, from C and from C++, on this machine's archs and on NEON."""
+
+import subprocess
+
+import pytest
+from support import OPS, ROOT
+
+import mxshim
+from mxshim import packet
+
+LANES = {"plain": (1, 1), "sse2": (4, 2), "avx2": (8, 4), "avx512": (16, 8), "neon": (4, 2)}
+STRICT = ["-Wall", "-Wextra", "-Werror", f"-I{mxshim.get_include()}"]
+each_language = pytest.mark.parametrize("language", [("-xc", "-std=c99"), ("-xc++", "-std=c++11")])
+
+
+def check(program, compiler, flags, archs, runner=()):
+    subprocess.run([compiler, *STRICT, *flags, OPS / "packet_check.c", "-o", program], check=True)
+    assert subprocess.check_output([*runner, program], text=True).splitlines() == [
+        f"mxshim_f{bits}_{arch} {lanes}"
+        for arch in archs
+        for bits, lanes in zip((32, 64), LANES[arch], strict=True)
+    ]
+
+
+@each_language
+@pytest.mark.parametrize("level", ["-O0", "-O2"])
+def test_every_arch_of_this_machine(tmp_path, language, level):
+    check(tmp_path / "check", "c++", [*language, level], packet.available_archs())
+
+
+@pytest.mark.cross
+@each_language
+def test_neon_under_emulation(tmp_path, language):
+    flags = [*language, "-O2", "-static"]
+    check(tmp_path / "check", "aarch64-linux-gnu-g++", flags, ["plain", "neon"], ["qemu-aarch64"])
+
+
+@pytest.mark.cross
+def test_the_evaluator_compiles_to_neon():
+    source = ROOT / "csrc" / "packet" / "evaluate.c"
+    command = ["aarch64-linux-gnu-gcc", *STRICT, f"-I{ROOT}/csrc", "-O2", "-S", "-o-", source]
+    assert "fsqrt\tv" in subprocess.check_output(command, text=True)
