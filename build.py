@@ -16,18 +16,20 @@ from setuptools.command.build_ext import build_ext
 CSRC = Path("csrc")
 PUBLIC_HEADERS = CSRC / "include" / "mxshim"
 SOURCE_FOLDERS = {
-    "mxshim._native": ["core", "host", "provider"],
+    "mxshim._native": ["core", "host", "provider", "packed"],
     "mxshim._fastcall": ["python", "packet"],
 }
 # In dependency order, as cffi reads declarations top to bottom.
 CFFI_HEADERS = [
     "include/mxshim/value.h",
     "include/mxshim/op_abi.h",
+    "include/mxshim/packed.h",
     "core/status.h",
     "core/owner.h",
     "core/gate.h",
     "host/host.h",
     "provider/provider.h",
+    "packed/runtime.h",
     "packet/program.h",
 ]
 STANDARDS = {".c": "-std=gnu11", ".cc": "-std=gnu++17"}

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from mxshim import abi
 from mxshim.abi import get_include
+from mxshim.device import Device
+from mxshim.dtype import DataType
 from mxshim.errors import BuildError, Error, LoadError, OpError
 from mxshim.handle import live_objects
 from mxshim.host.library import Library, load
@@ -16,6 +18,8 @@ from mxshim.tensor import TensorSpec
 
 __all__ = [
     "BuildError",
+    "DataType",
+    "Device",
     "Error",
     "Library",
     "LoadError",

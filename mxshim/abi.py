@@ -5,13 +5,18 @@ checks its arguments. docs/c-abi.md describes both.
 """
 
 import os
+from typing import Any
 
 from mxshim import _fastcall
 from mxshim._native import ffi, lib
 
-__all__ = ["ffi", "get_include", "lib"]
+__all__ = ["address_of", "ffi", "get_include", "lib"]
 
 _fastcall.bind(lib.mxshim_api())
+
+
+def address_of(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
 
 
 def get_include() -> str:

@@ -4,7 +4,10 @@ import atexit
 
 from mxshim.abi import lib
 
-_KINDS = {"state": lib.MXSHIM_KIND_STATE, "python_state": lib.MXSHIM_KIND_PYTHON_STATE}
+_KINDS = {
+    name: getattr(lib, f"MXSHIM_KIND_{name.upper()}")
+    for name in ("state", "python_state", "function", "array", "extension", "handle")
+}
 
 
 @atexit.register
@@ -18,6 +21,8 @@ def live_objects() -> dict[str, int]:
     """Return how many objects of each kind the C side owns now.
 
     "state" counts the states that mxshim holds as a host. "python_state" counts the instances of
-    Python operators that any host holds, MXNet included.
+    Python operators that any host holds, MXNet included. The rest belong to packed calls:
+    "function", "extension" and "array" (those made by C) count values that have a reference, and
+    "handle" counts the references to C's values and to libmxnet's that Python holds.
     """
     return {name: lib.mxshim_live_count(kind) for name, kind in _KINDS.items()}

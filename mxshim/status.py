@@ -1,8 +1,15 @@
-"""The one place where a status from C becomes an exception."""
+"""The one place where a status from C becomes an exception, and an exception a status."""
 
-from mxshim._fastcall import take_exception
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar
+
+from mxshim._fastcall import record_exception, take_exception
 from mxshim.abi import ffi, lib
 from mxshim.errors import OpError, WorkspaceError
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _CAUSES: dict[int, tuple[type[Exception], str]] = {
     lib.MXSHIM_FAILED: (OpError, "{}"),
@@ -19,6 +26,7 @@ _CAUSES: dict[int, tuple[type[Exception], str]] = {
         f"it gave a shape that is missing or has more than {lib.MXSHIM_MAX_NDIM} dimensions",
     ),
     lib.MXSHIM_NULL_STATE: (OpError, "it reported success but gave no state"),
+    lib.MXSHIM_WRONG_ARGUMENT: (TypeError, "{}"),
     lib.MXSHIM_CLOSED: (ValueError, "the state is closed"),
     lib.MXSHIM_TORN: (
         OpError,
@@ -30,7 +38,7 @@ _CAUSES: dict[int, tuple[type[Exception], str]] = {
         "it would wait forever, for a call that is itself waiting for this one",
     ),
     lib.MXSHIM_GAVE_UP: (OpError, "the interpreter is exiting, and another thread is in a call"),
-    lib.MXSHIM_SHUT: (OpError, "the interpreter is exiting, so Python operators no longer run"),
+    lib.MXSHIM_SHUT: (OpError, "the interpreter is exiting, so C can no longer call Python"),
     lib.MXSHIM_RAISED: (OpError, "Python code raised an exception"),
 }
 
@@ -50,3 +58,26 @@ def take_error(status: int, context: str) -> BaseException:
         return raised
     kind, cause = take_cause(status)
     return kind(f"{context}: {cause}")
+
+
+def _on_error(kind: type, error: BaseException, frames: TracebackType | None) -> None:
+    record_exception(error.with_traceback(frames))
+
+
+def called_from_c(function: _Function) -> _Function:
+    """Define C's `mxshim_py<name>`. An exception makes it return zero, as this thread's failure."""
+    ffi.def_extern(f"mxshim_py{function.__name__}", onerror=_on_error)(function)
+    return function
+
+
+@called_from_c
+def _failure_text() -> Any:
+    if (raised := take_exception()) is None:
+        text = _CAUSES[lib.mxshim_failure_status()][1].format("no message")
+    else:
+        text = "".join(traceback.format_exception(raised))
+        record_exception(raised)
+    encoded = text.replace("\0", "\\0").encode(errors="backslashreplace") + b"\0"
+    if memory := lib.malloc(len(encoded)):
+        ffi.memmove(memory, encoded, len(encoded))
+    return ffi.cast("char *", memory)

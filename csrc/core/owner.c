@@ -189,7 +189,7 @@ static MXShimOwner *newest_open(int kind) {
 void mxshim_close_all(void) {
   lock();
   self.patience = WAITS_BRIEFLY;
-  for (int kind = MXSHIM_KIND_LIBRARY + 1; kind < MXSHIM_NUM_KINDS; kind++) {
+  for (int kind = MXSHIM_KIND_STATE; kind <= MXSHIM_KIND_PYTHON_STATE; kind++) {
     for (MXShimOwner *owner; (owner = newest_open(kind));) close_locked(owner, false);
   }
   all_closed = true;
@@ -240,6 +240,6 @@ static void reset_in_child(void) {
   unlock();
 }
 
-__attribute__((constructor)) static void handle_forks(void) {
+__attribute__((constructor(MXSHIM_OWNER_PRIORITY))) static void handle_forks(void) {
   pthread_atfork(lock_when_libraries_idle, unlock, reset_in_child);
 }

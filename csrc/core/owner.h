@@ -11,18 +11,29 @@ extern "C" {
 
 /* How long fork and exit wait for a call on another thread, which may never end. */
 enum { MXSHIM_PATIENCE_SECONDS = 1 };
+/* Of the constructor that installs the fork handlers. */
+#define MXSHIM_OWNER_PRIORITY 200
 
 /* cdef */
 typedef struct MXShimOwner MXShimOwner;
 
-/* A library is an owner that never closes: entering it is what serialises its calls.
- * At exit the kinds close in this order, so each may depend on those after it. */
-enum { MXSHIM_KIND_LIBRARY, MXSHIM_KIND_STATE, MXSHIM_KIND_PYTHON_STATE, MXSHIM_NUM_KINDS };
+enum {
+  MXSHIM_KIND_LIBRARY, /* never closes: entering it is what serialises its calls */
+  /* At exit these close in this order, so the first may depend on the second. */
+  MXSHIM_KIND_STATE,
+  MXSHIM_KIND_PYTHON_STATE,
+  /* These end with their last reference, which C may still hold and use after Python has gone. */
+  MXSHIM_KIND_FUNCTION,
+  MXSHIM_KIND_ARRAY,
+  MXSHIM_KIND_EXTENSION,
+  MXSHIM_KIND_HANDLE,
+  MXSHIM_NUM_KINDS
+};
 
 /* How many pointers of this kind have not been destroyed yet. */
 long mxshim_live_count(int kind);
 
-/* Closes every owner, newest first. From here on, no close waits without a bound. */
+/* Closes every state, newest first. From here on, no close waits without a bound. */
 void mxshim_close_all(void);
 /* end cdef */
 

@@ -8,6 +8,9 @@
 extern "C" {
 #endif
 
+/* Marks a function that Python defines. build.py turns it into cffi's `extern "Python+C"`. */
+#define MXSHIM_IN_PYTHON
+
 /* cdef */
 enum {
   MXSHIM_OK,
@@ -19,6 +22,7 @@ enum {
   MXSHIM_NOT_OFFERED,        /* detail: the service asked for */
   MXSHIM_BAD_SHAPE,
   MXSHIM_NULL_STATE,
+  MXSHIM_WRONG_ARGUMENT,     /* detail: which, and how */
   MXSHIM_CLOSED,
   MXSHIM_TORN,               /* a call was in flight when the process forked */
   MXSHIM_DEADLOCK,
@@ -33,7 +37,12 @@ const char *mxshim_failure_detail(void);
 void mxshim_failure_clear(void);
 /* The status of the failure that this thread has not cleared yet. */
 int mxshim_failure_status(void);
+/* The failure in words, from malloc. It stays in place. */
+MXSHIM_IN_PYTHON char *mxshim_py_failure_text(void);
 /* end cdef */
+
+/* The failure in words, valid until the thread calls this again. */
+const char *mxshim_failure_text(void);
 
 typedef struct {
   int status;

@@ -1,36 +1,6 @@
 #include "host/guard.h"
 
-#include <cstdlib>
-#include <memory>
-#include <string>
-#include <typeinfo>
-
 namespace mxshim {
-namespace {
-
-std::string describe_current_exception() {
-  const std::type_info *type = abi::__cxa_current_exception_type();
-  if (!type) return "an exception from another language";
-  std::unique_ptr<char, void (*)(void *)> readable(
-      abi::__cxa_demangle(type->name(), nullptr, nullptr, nullptr), std::free);
-  const std::string name = readable ? readable.get() : type->name();
-  try {
-    throw;
-  } catch (const std::exception &error) {
-    return name + ": " + error.what();
-  } catch (const std::string &text) {
-    return "std::string: " + text;
-  } catch (const char *text) {
-    return name + ": " + (text ? text : "");
-  } catch (int number) {
-    return name + ": " + std::to_string(number);
-  } catch (...) {
-    return name;
-  }
-}
-
-}  // namespace
-
 int fail_in_library(const MXShimLibrary &library, int status, int first_message) noexcept {
   // Our own provider leaves its failure on the thread, whole.
   if (status == MXSHIM_FAILED && library.shares_failures && mxshim_failure_status()) {

@@ -2,10 +2,9 @@
 #ifndef MXSHIM_HOST_GUARD_H_
 #define MXSHIM_HOST_GUARD_H_
 
-#include <cxxabi.h>
-
 #include <new>
 
+#include "core/catch.h"
 #include "host/host.h"
 
 namespace mxshim {

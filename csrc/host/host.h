@@ -115,6 +115,7 @@ typedef struct {
   int (*invoke)(const MXShimPlan *plan, MXShimOwner *state, MXShimCall *call);
   int (*create_state)(const MXShimPlan *plan, MXShimOwner **state);
   void (*plan_free)(MXShimPlan *plan);
+  MXShimOwner *(*owner_new)(int kind, void *pointer, MXShimDestroy destroy);
   int (*owner_close)(MXShimOwner *owner);
   int (*owner_is_closed)(MXShimOwner *owner);
   int (*owner_free)(MXShimOwner *owner);

@@ -161,9 +161,9 @@ const MXShimCall *mxshim_call_of(MXShimAlloc alloc_cpu, void *cpu_context) {
 
 uintptr_t mxshim_api(void) {
   static const MXShimApi api = {
-      mxshim::invoke,         mxshim::create_state, mxshim::plan_free, mxshim_owner_close,
-      mxshim_owner_is_closed, mxshim_owner_free,    mxshim_settle,     mxshim_failure_take,
-      mxshim_failure_set,     mxshim_gate_enter,    mxshim_gate_leave,
+      mxshim::invoke,      mxshim::create_state,   mxshim::plan_free, mxshim_owner_new,
+      mxshim_owner_close,  mxshim_owner_is_closed, mxshim_owner_free, mxshim_settle,
+      mxshim_failure_take, mxshim_failure_set,     mxshim_gate_enter, mxshim_gate_leave,
   };
   return reinterpret_cast<uintptr_t>(&api);
 }

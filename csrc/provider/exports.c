@@ -1,5 +1,4 @@
 /* The entry points of ABI 11, which make this module an operator library like any other. */
-#include <pthread.h>
 #include <stdlib.h>
 
 #include "core/gate.h"
@@ -161,22 +160,11 @@ EXPORT int _opCallFStatefulCompute(int is_forward, void *state, TENSORS) {
 /* Messages. MXNet reads the whole list after every call, so ours holds only the failure that the
  * calling thread has not read yet. */
 
-static pthread_key_t last_message;
-
-__attribute__((constructor)) static void set_up(void) { pthread_key_create(&last_message, free); }
-
 EXPORT int _msgSize(void) { return mxshim_failure_status() != MXSHIM_OK; }
 
 EXPORT void _msgGet(int index, const char **text) {
-  MXSHIM_PASS_GATE(open);
-  if (open && _msgSize()) {
-    char *message = mxshim_py_message();
-    free(pthread_getspecific(last_message));
-    pthread_setspecific(last_message, message);
-  }
+  *text = mxshim_failure_text();
   mxshim_failure_clear();
-  *text = open ? pthread_getspecific(last_message) : "the Python interpreter has shut down";
-  if (!*text) *text = "";
 }
 
 /* There is no storage inference, partitioner or pass, so no host calls these for anything but the

@@ -5,9 +5,6 @@
 
 #include "host/host.h"
 
-/* build.py turns this into cffi's `extern "Python+C"`. */
-#define MXSHIM_IN_PYTHON
-
 /* cdef */
 /* The one bit of a token that C reads: it marks a stateless operator's backward kernel. */
 #define MXSHIM_TOKEN_BACKWARD 1
@@ -29,8 +26,6 @@ MXSHIM_IN_PYTHON int mxshim_py_shapes(const MXShimRequest *request, unsigned **i
                                       int *in_ndims, int num_inputs, unsigned ***new_in_shapes,
                                       int **new_in_ndims, unsigned ***out_shapes, int **out_ndims,
                                       int num_outputs);
-/* Takes this thread's failure, and words it for a host that is not Python. */
-MXSHIM_IN_PYTHON char *mxshim_py_message(void);
 void *malloc(size_t size);
 
 /* `address` is that of the vectorcall module's MXShimKernelRunner. */

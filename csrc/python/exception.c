@@ -1,18 +1,18 @@
 /* Carrying a Python exception through C frames, inside this thread's failure. */
 #include "python/fastcall.h"
 
-static void release(void *exception) {
+void release_object(void *object) {
   const bool open = api->gate_enter();
   if (open) {
     const PyGILState_STATE gil = PyGILState_Ensure();
-    Py_DECREF((PyObject *)exception);
+    Py_DECREF((PyObject *)object);
     PyGILState_Release(gil);
   }
   api->gate_leave(&open);
 }
 
 PyObject *exception_record(PyObject *Py_UNUSED(module), PyObject *exception) {
-  api->failure_set((MXShimFailure){MXSHIM_RAISED, NULL, Py_NewRef(exception), release});
+  api->failure_set((MXShimFailure){MXSHIM_RAISED, NULL, Py_NewRef(exception), release_object});
   Py_RETURN_NONE;
 }
 
@@ -23,7 +23,7 @@ void exception_record_current(void) {
   if (traceback) PyException_SetTraceback(exception, traceback);
   Py_DECREF(type);
   Py_XDECREF(traceback);
-  api->failure_set((MXShimFailure){MXSHIM_RAISED, NULL, exception, release});
+  api->failure_set((MXShimFailure){MXSHIM_RAISED, NULL, exception, release_object});
 }
 
 PyObject *exception_take(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {

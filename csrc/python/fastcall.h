@@ -17,7 +17,8 @@
 #include "host/host.h"
 
 extern const MXShimApi *api;
-extern PyTypeObject OwnerType, PlanType, DispatcherType, NamespaceType, ProgramType, KernelType;
+extern PyTypeObject OwnerType, PlanType, DispatcherType, NamespaceType, ProgramType, KernelType,
+    FunctionType;
 
 /* calls.c */
 /* Has Python raise the error for `status`, through `subject._fail(status, failed_in)`. */
@@ -37,6 +38,7 @@ typedef struct {
   PyObject *maker; /* what it depends on, and what words its errors */
 } Owner;
 PyObject *owner_wrap(MXShimOwner *native, PyObject *maker);
+PyObject *own(PyObject *module, PyObject *args);
 /* An "O&" converter from an Owner, or from None to NULL. */
 int owner_or_none(PyObject *object, void *owner);
 
@@ -57,10 +59,16 @@ PyObject *plan_replay(PyObject *plan, Owner *state, PyObject *const *arrays, Py_
 PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_t alignment,
                     bool zero);
 
-/* exception.c */
+/* exception.c. `release_object` drops a reference from any thread, through the gate. */
+void release_object(void *object);
 PyObject *exception_record(PyObject *module, PyObject *exception);
 void exception_record_current(void);
 PyObject *exception_take(PyObject *module, PyObject *arguments);
+
+/* values.c */
+PyObject *packed_bind(PyObject *module, PyObject *args);
+PyObject *packed_share(PyObject *module, PyObject *args);
+PyObject *object_at(PyObject *module, PyObject *address);
 
 /* serve.c */
 PyObject *serve(PyObject *module, PyObject *args);

@@ -20,6 +20,10 @@ static PyMethodDef functions[] = {
     {"serve", serve, METH_VARARGS, "Take the makers of kernels, and give the runner's address."},
     {"inner_loop", inner_loop, METH_VARARGS, "Give the addresses of a ufunc's loop and data."},
     {"packet_archs", packet_archs, METH_NOARGS, "Map each arch to whether this CPU has it."},
+    {"own", own, METH_VARARGS, "Make an Owner of a pointer and a destroy callback."},
+    {"bind_packed", packed_bind, METH_VARARGS, "Take the packed runtime and Python's conversions."},
+    {"share", packed_share, METH_VARARGS, "Give C a reference to an extension object."},
+    {"object_at", object_at, METH_O, "Give the object that C has a reference to."},
     {0},
 };
 
@@ -29,7 +33,7 @@ PyMODINIT_FUNC PyInit__fastcall(void) {
   import_array();
   PyObject *module = PyModule_Create(&definition);
   PyTypeObject *types[] = {&OwnerType, &PlanType, &DispatcherType, &NamespaceType,
-                           &ProgramType, &KernelType};
+                           &ProgramType, &KernelType, &FunctionType};
   for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++) {
     if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
   }

@@ -21,6 +21,13 @@ PyObject *owner_wrap(MXShimOwner *native, PyObject *maker) {
   return (PyObject *)self;
 }
 
+PyObject *own(PyObject *Py_UNUSED(module), PyObject *args) {
+  unsigned long long pointer, destroy;
+  if (!PyArg_ParseTuple(args, "KK", &pointer, &destroy)) return NULL;
+  MXShimOwner *native = api->owner_new(MXSHIM_KIND_HANDLE, (void *)pointer, (MXShimDestroy)destroy);
+  return native ? owner_wrap(native, Py_None) : PyErr_NoMemory();
+}
+
 int owner_or_none(PyObject *object, void *owner) {
   if (object != Py_None && !Py_IS_TYPE(object, &OwnerType)) {
     PyErr_BadArgument();
@@ -45,7 +52,9 @@ static void owner_dealloc(PyObject *object) {
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   const int status = without_gil(api->owner_free, self->native);
-  if (status) {
+  if (status && self->maker == Py_None) {
+    api->failure_set((MXShimFailure){0}); /* left by a call that the destructor recovered from */
+  } else if (status) {
     raise_status(self->maker, status, MXSHIM_IN_DESTRUCTOR);
     PyErr_WriteUnraisable(NULL);
   }

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from mxshim.dtype import DataType
+
 # Each name and each value in UTF-8 with a NUL after it, and the number of attributes.
 Attrs = tuple[bytes, int]
 NO_ATTRS: Attrs = (b"", 0)
@@ -49,7 +51,7 @@ def _spell(value: Any, nested: bool) -> str:
         return repr(str(value)) if nested else str(value)
     if isinstance(value, np.floating):
         return _spell_float(value)
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic | DataType):
         return str(value)
     if isinstance(value, tuple | list):
         items = ", ".join([_spell(item, nested=True) for item in value])

@@ -1,10 +1,9 @@
 """`load`, and the Library that it returns."""
 
-import difflib
 import operator
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -15,6 +14,7 @@ from mxshim.errors import OpError
 from mxshim.host.op import Op
 from mxshim.host.planner import Planner
 from mxshim.host.registry import NativeLibrary, open_library
+from mxshim.names import Named
 
 MAX_ALIGNMENT = 4096
 
@@ -36,21 +36,6 @@ class GraphTransform:
         return f"<mxshim {self.kind} {self.name}>"
 
 
-class _Ops(dict[str, Op]):
-    def __init__(self, file_name: str, ops: Iterable[Op]) -> None:
-        super().__init__((op.name, op) for op in ops)
-        self._file_name = file_name
-
-    def explain_missing(self, name: str) -> str:
-        message = f"{self._file_name} has no operator {name!r}"
-        if similar := difflib.get_close_matches(name, self):
-            return f"{message}; did you mean {' or '.join(map(repr, similar))}?"
-        return f"{message}; it has {_abridged(self)}"
-
-    def __missing__(self, name: str) -> NoReturn:
-        raise KeyError(self.explain_missing(str(name)))
-
-
 class Library(_fastcall.Namespace):
     """A loaded library. Each operator is an attribute, and an item of `ops`."""
 
@@ -61,7 +46,11 @@ class Library(_fastcall.Namespace):
     partitioners: Mapping[str, GraphTransform]
 
     def __init__(self, path: Path, native: NativeLibrary, host: Any) -> None:
-        self._ops = _Ops(path.name, (Op(Planner(native, host, each)) for each in native.ops))
+        self._ops = Named(
+            path.name,
+            "operator",
+            {each.name: Op(Planner(native, host, each)) for each in native.ops},
+        )
         self.path = path
         self.abi_version = native.abi.number
         self.ops = MappingProxyType(self._ops)
@@ -79,16 +68,11 @@ class Library(_fastcall.Namespace):
         raise AttributeError(name if name.startswith("_") else self._ops.explain_missing(name))
 
     def __repr__(self) -> str:
-        return f"<mxshim.Library {self.path} (ABI {self.abi_version}): {_abridged(self.ops)}>"
+        return f"<mxshim.Library {self.path} (ABI {self.abi_version}): {self._ops.abridged()}>"
 
 
 def _transforms(kind: str, names: list[str]) -> Mapping[str, GraphTransform]:
     return MappingProxyType({name: GraphTransform(kind, name) for name in names})
-
-
-def _abridged(ops: Mapping[str, Op], most: int = 8) -> str:
-    names = ", ".join(sorted(ops)[:most]) or "no operators"
-    return names if len(ops) <= most else f"{names} and {len(ops) - most} more"
 
 
 def load(

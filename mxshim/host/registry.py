@@ -1,14 +1,12 @@
 """What a library registers. `_opRegGet` appends on every call, so each is read once a process."""
 
-import os
-import threading
 import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxshim.abi import ffi, lib
-from mxshim.host.image import Image, explain_no_entry_points, open_image, refusal
 from mxshim.host.versions import ABIS, KNOWN
+from mxshim.image import NEEDS_LIBMXNET, Image, lock, open_image, refusal
 from mxshim.status import take_cause
 
 MAX_REGISTERED = 100_000
@@ -116,19 +114,28 @@ class NativeLibrary:
 
 # By the address of `_opVersion`: two files may reach one registry through a shared dependency.
 _libraries: dict[Any, NativeLibrary] = {}
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def open_library(path: Path, mxnet_version: int | None) -> NativeLibrary:
     """Return the library at the absolute `path`, initialised and with its registry read."""
     with lock:
-        image = open_image(path)
+        image = open_image(path, "initialize")
         if not (identity := image.symbol("_opVersion")):
-            raise refusal(path, explain_no_entry_points(image))
+            raise refusal(path, _explain_no_entry_points(image))
         if identity not in _libraries:
             _libraries[identity] = NativeLibrary(path, image)
         library = _libraries[identity]
         library.initialize(mxnet_version)
         library.read_new()
         return library
+
+
+def _explain_no_entry_points(image: Image) -> str:
+    if image.pin.find(b"_ZN4nnvm") >= 0:
+        return NEEDS_LIBMXNET
+    if image.symbol("initialize") and not image.symbol("_opRegSize"):
+        return (
+            "it has `initialize` but none of MXNet's other entry points; it was probably built "
+            "without MXNet's lib_api.cc, which `mxshim build` links in"
+        )
+    return "it has no MXNet entry points (`_opVersion` is missing), so it is no operator library"

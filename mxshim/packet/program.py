@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mxshim import _fastcall
-from mxshim.abi import ffi, lib
+from mxshim.abi import address_of, ffi, lib
 from mxshim.dtype import DType
 from mxshim.packet.assemble import LOOPS, Assembler, Instruction
 from mxshim.packet.graph import Graph
@@ -88,7 +88,7 @@ def compile_graph(
 
     slots = iter(range(len(outputs)))
     sources = tuple(next(slots) if times[i] == _DURING else ~table.index(i) for i in graph.results)
-    program = Program(int(ffi.cast("uintptr_t", native)), dtype, sources, graph.gives_tuple)
+    program = Program(address_of(native), dtype, sources, graph.gives_tuple)
     program._memory, program.num_outputs = memory, len(outputs)
     program.partial_results = [reads[i] for i in outputs + sums if len(reads[i]) < len(arrays)]
     return program

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from mxshim.abi import ffi, lib
+from mxshim.abi import address_of, ffi, lib
 from mxshim.errors import OpError
 from mxshim.provider.definition import Definition
 from mxshim.provider.kernel import Kernel
@@ -43,11 +43,7 @@ def registration(index: int) -> Any:
 
 
 def pinned(token: Any) -> Any:
-    return ffi.cast("MXShimToken", number_of(token) & ~_FOLLOWS_NAME)
-
-
-def number_of(token: Any) -> int:
-    return int(ffi.cast("uintptr_t", token))
+    return ffi.cast("MXShimToken", address_of(token) & ~_FOLLOWS_NAME)
 
 
 def definition_of(token: int) -> Definition:

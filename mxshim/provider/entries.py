@@ -1,19 +1,16 @@
 """The Python half of the provider's entry points, as csrc/provider/provider.h declares them."""
 
-import traceback
-from collections.abc import Callable, Sequence
-from types import TracebackType
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from mxshim import _fastcall
-from mxshim.abi import ffi, lib
+from mxshim.abi import address_of, ffi, lib
 from mxshim.dtype import DTYPE_OF_CODE, SUPPORTED
 from mxshim.provider import catalog
 from mxshim.provider.definition import Definition, Settings
-from mxshim.status import take_error
+from mxshim.status import called_from_c
 from mxshim.tensor import Shape
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _UNKNOWN = -1
 
 
@@ -23,18 +20,8 @@ def start() -> None:
     lib.mxshim_provide(_fastcall.serve(catalog.create_kernel, catalog.stateless_kernel, dtypes))
 
 
-def _on_error(kind: type, error: BaseException, frames: TracebackType | None) -> None:
-    _fastcall.record_exception(error.with_traceback(frames))
-
-
-def _entry(function: _Function) -> _Function:
-    """An exception makes the C function return zero, and waits as this thread's failure."""
-    ffi.def_extern(f"mxshim_py{function.__name__}", onerror=_on_error)(function)
-    return function
-
-
 def _resolve(request: Any) -> tuple[Definition, Settings]:
-    definition = catalog.definition_of(catalog.number_of(request.token))
+    definition = catalog.definition_of(address_of(request.token))
     sides = (request.keys, request.values)
     texts = tuple([ffi.string(side[i]) for i in range(request.count) for side in sides])
     return definition, definition.settings(texts)
@@ -54,31 +41,31 @@ def _give_shapes(shapes: list[Shape], rows: Any, ndims: Any) -> None:
     ndims[0] = _allocate("int", [len(shape) for shape in shapes])
 
 
-@_entry
+@called_from_c
 def _count() -> int:
     return catalog.count()
 
 
-@_entry
+@called_from_c
 def _registration(index: int) -> Any:
     return catalog.registration(index)
 
 
-@_entry
+@called_from_c
 def _arity(request: Any, inputs: Any, outputs: Any) -> bool:
     _, settings = _resolve(request)
     inputs[0], outputs[0] = len(settings.mutated), settings.num_outputs
     return True
 
 
-@_entry
+@called_from_c
 def _mutated(request: Any, indices: Any, count: Any) -> bool:
     positions = [index for index, flag in enumerate(_resolve(request)[1].mutated) if flag]
     indices[0], count[0] = _allocate("int", positions), len(positions)
     return True
 
 
-@_entry
+@called_from_c
 def _dtypes(request: Any, inputs: Any, num_inputs: int, outputs: Any, num_outputs: int) -> bool:
     definition, settings = _resolve(request)
     # In a graph, MXNet may not know a parameter's dtype yet, and takes the one that we fill in.
@@ -91,7 +78,7 @@ def _dtypes(request: Any, inputs: Any, num_inputs: int, outputs: Any, num_output
     return True
 
 
-@_entry
+@called_from_c
 def _shapes(
     request: Any,
     in_shapes: Any,
@@ -115,10 +102,3 @@ def _shapes(
     _give_shapes(inputs, new_in_shapes, new_in_ndims)
     _give_shapes(outputs, out_shapes, out_ndims)
     return True
-
-
-@_entry
-def _message() -> Any:
-    error = take_error(lib.mxshim_failure_status(), "a Python operator failed")
-    text = "".join(traceback.format_exception(error)).replace("\0", "\\0")
-    return _allocate("char", text.encode(errors="backslashreplace") + b"\0")

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from mxshim import _native
 from mxshim.abi import ffi
-from mxshim.host import registry as libraries
 from mxshim.host.library import host_for
 from mxshim.host.op import Op
 from mxshim.host.planner import Planner
-from mxshim.host.registry import NativeLibrary, Registration
+from mxshim.host.registry import NativeLibrary, Registration, open_library
+from mxshim.image import lock
 from mxshim.provider import catalog, entries
 from mxshim.provider.definition import HOOKS, Definition
 from mxshim.provider.forms import ClassDefinition, FunctionDefinition
@@ -38,7 +38,7 @@ def provider_path() -> str:
 
     Register them first, then give this to `mx.library.load`, which reads the list only once.
     """
-    with libraries.lock:
+    with lock:
         return str(_library().path)
 
 
@@ -83,7 +83,7 @@ def register(
 @functools.cache
 def _library() -> NativeLibrary:
     entries.start()
-    library = libraries.open_library(Path(os.path.abspath(_native.__file__)), None)
+    library = open_library(Path(os.path.abspath(_native.__file__)), None)
     # Operators call each other, and the GIL already guards what they share.
     library.pointer.turns = ffi.NULL
     library.pointer.shares_failures = True
@@ -93,7 +93,7 @@ def _library() -> NativeLibrary:
 
 
 def _publish(definition: Definition) -> Op:
-    with libraries.lock:
+    with lock:
         library = _library()
         index = catalog.add(definition)
         registration = _pinned(library.read_op(index))

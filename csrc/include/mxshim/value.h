@@ -3,6 +3,7 @@
 #ifndef MXSHIM_VALUE_H_
 #define MXSHIM_VALUE_H_
 
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
@@ -16,6 +17,21 @@ typedef struct {
   uint8_t bits; /* of one lane */
   uint16_t lanes;
 } DLDataType;
+
+typedef struct {
+  int32_t device_type; /* 1 for the CPU */
+  int32_t device_id;
+} DLDevice;
+
+typedef struct {
+  void *data;
+  DLDevice device; /* `ctx` in MXNet's copy of DLPack */
+  int32_t ndim;
+  DLDataType dtype;
+  int64_t *shape;
+  int64_t *strides; /* in elements, or NULL */
+  uint64_t byte_offset;
+} DLTensor;
 /* end cdef */
 #endif
 
@@ -29,6 +45,11 @@ typedef union {
   uint64_t v_uint64;
   DLDataType v_type;
 } MXNetValue;
+
+typedef struct {
+  const char *data;
+  size_t size;
+} MXNetByteArray;
 /* end cdef */
 #endif
 

@@ -6,25 +6,29 @@ import os
 import re
 import stat
 import struct
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxshim.abi import ffi, lib
+from mxshim.abi import address_of, ffi, lib
 from mxshim.errors import LoadError
 from mxshim.status import take_cause
 
-_NEEDS_LIBMXNET = (
+NEEDS_LIBMXNET = (
     "it is an NNVM extension, which registers operators inside libmxnet and cannot run without "
     "it; only libraries written against lib_api.h can"
 )
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
+
+Content = mmap.mmap
 
 
 class Image(NamedTuple):
     handle: Any
     digest: bytes
     # The loader knows a file by its inode number, which this keeps from being reused.
-    pin: mmap.mmap
+    pin: Content
 
     def symbol(self, name: str) -> Any:
         return lib.mxshim_dlsym(self.handle, name.encode())
@@ -34,21 +38,29 @@ _images: dict[tuple[int, int], Image] = {}
 _names_used: set[str] = set()
 # Why a file's constructors failed. The loader would hand it out again as if they had finished.
 _half_loaded: dict[tuple[int, int], str] = {}
+# Held while a library is opened and its tables are read.
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def refusal(path: Path, cause: str) -> LoadError:
     return LoadError(f"cannot load {path}: {cause}")
 
 
-def open_image(path: Path) -> Image:
-    """Open the library at the absolute `path`. One thread at a time may call this."""
+def open_image(path: Path, entry: str, vet: Callable[[Path, Content], None] | None = None) -> Image:
+    """Open the library at the absolute `path`, with `lock` held.
+
+    `entry` is a symbol that such libraries define, and `vet` may refuse the file before it runs.
+    """
     identity, content = _map(path)
     digest = hashlib.sha256(content).digest()
     if identity in _half_loaded:
         raise refusal(path, _half_loaded[identity])
     if identity not in _images:
         _check_whole(path, content)
-        _images[identity] = Image(_dlopen(path, identity, content), digest, content)
+        if vet:
+            vet(path, content)
+        _images[identity] = Image(_dlopen(path, entry, identity, content), digest, content)
     elif _images[identity].digest != digest:
         raise refusal(
             path,
@@ -58,18 +70,7 @@ def open_image(path: Path) -> Image:
     return _images[identity]
 
 
-def explain_no_entry_points(image: Image) -> str:
-    if image.pin.find(b"_ZN4nnvm") >= 0:
-        return _NEEDS_LIBMXNET
-    if image.symbol("initialize") and not image.symbol("_opRegSize"):
-        return (
-            "it has `initialize` but none of MXNet's other entry points; it was probably built "
-            "without MXNet's lib_api.cc, which `mxshim build` links in"
-        )
-    return "it has no MXNet entry points (`_opVersion` is missing), so it is no operator library"
-
-
-def _map(path: Path) -> tuple[tuple[int, int], mmap.mmap]:
+def _map(path: Path) -> tuple[tuple[int, int], Content]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise refusal(path, "it is not a regular file")
@@ -84,7 +85,7 @@ def _map(path: Path) -> tuple[tuple[int, int], mmap.mmap]:
         raise refusal(path, error.strerror or str(error)) from error
 
 
-def _check_whole(path: Path, content: mmap.mmap) -> None:
+def _check_whole(path: Path, content: Content) -> None:
     """Refuse a file that ends before its segments do: dlopen would die of SIGBUS."""
     if content[4:6] != b"\x02\x01":
         raise refusal(path, "it was not built for a 64-bit little-endian machine")
@@ -100,7 +101,7 @@ def _check_whole(path: Path, content: mmap.mmap) -> None:
         raise refusal(path, f"it is truncated, at {len(content)} bytes")
 
 
-def _dlopen(path: Path, identity: tuple[int, int], content: mmap.mmap) -> Any:
+def _dlopen(path: Path, entry: str, identity: tuple[int, int], content: Content) -> Any:
     if token := re.search(r"\$\{?(ORIGIN|LIB|PLATFORM)\b", str(path)):
         raise refusal(path, f"the system's loader would expand ${token[1]} in its path; rename it")
     # The loader answers a name that it has seen with the old code, even if the file was replaced.
@@ -121,11 +122,11 @@ def _dlopen(path: Path, identity: tuple[int, int], content: mmap.mmap) -> Any:
         raise refusal(path, cause)
     # Pages can only be swapped while no other thread might be writing to them.
     if not was_loaded and threads.issuperset(os.listdir("/proc/self/task")):
-        _detach_from_file(lib.mxshim_dlsym(handle[0], b"initialize"))
+        _detach_from_file(lib.mxshim_dlsym(handle[0], entry.encode()))
     return handle[0]
 
 
-def _explain_dlopen(status: int, name: str, content: mmap.mmap) -> str:
+def _explain_dlopen(status: int, name: str, content: Content) -> str:
     cause = take_cause(status)[1].removeprefix(f"{name}: ")
     if status == lib.MXSHIM_THREW:
         return (
@@ -133,7 +134,7 @@ def _explain_dlopen(status: int, name: str, content: mmap.mmap) -> str:
             "locked to this thread: restart the process before other threads load any library"
         )
     if "_ZN4nnvm" in cause or ("libmxnet" in cause and content.find(b"_ZN4nnvm") >= 0):
-        return f"{_NEEDS_LIBMXNET} ({cause})"
+        return f"{NEEDS_LIBMXNET} ({cause})"
     if re.search(r"undefined symbol: _Z\w*5mxnet3ext", cause):
         return f"it was built without MXNet's lib_api.cc, which `mxshim build` links in ({cause})"
     if cause.startswith("cannot open shared object file: No such"):  # said of a file just read
@@ -145,7 +146,7 @@ def _explain_dlopen(status: int, name: str, content: mmap.mmap) -> str:
 
 def _detach_from_file(symbol: Any) -> None:
     """Give the library that holds `symbol` its own pages, so that `cp` over it crashes nothing."""
-    address = int(ffi.cast("uintptr_t", symbol))
+    address = address_of(symbol)
     pattern = re.compile(r"^(\w+)-(\w+) (\S+) \w+ (\S+ [1-9]\d*)", re.MULTILINE)
     regions = [
         (int(start, 16), int(end, 16), access, file)

@@ -1,0 +1,26 @@
+#include "core/catch.h"
+#include "packed/runtime.h"
+
+int mxshim_packed_call(MXShimFunction *function, const MXNetValue *values, const int *codes,
+                       int count, MXNetValue *result, int *result_code) {
+  result->v_uint64 = 0;
+  *result_code = MXSHIM_NULL;
+  // An error that is still on its way up must outlast a call that cleans up after it.
+  const bool pending = mxshim_failure_status();
+  const MXShimFailure earlier = pending ? mxshim_failure_take() : MXShimFailure{};
+  int failed;
+  try {
+    failed = function->call(function->self, values, codes, count, result, result_code);
+  } catch (abi::__forced_unwind &) {
+    throw;
+  } catch (...) {
+    failed = mxshim::fail_with_current_exception();
+  }
+  if (!failed) {
+    if (pending || mxshim_failure_status()) mxshim_failure_set(earlier);
+    return 0;
+  }
+  const MXShimFailure latest = mxshim_failure_take();
+  mxshim_failure_set(earlier);
+  return latest.status ? mxshim_failure_set(latest) : mxshim_fail(MXSHIM_FAILED, nullptr);
+}

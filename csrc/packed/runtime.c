@@ -1,0 +1,63 @@
+/* The table that a library of packed functions is given. */
+#include "packed/runtime.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static pthread_key_t last_copy;
+
+__attribute__((constructor)) static void set_up(void) { pthread_key_create(&last_copy, free); }
+
+static int copy_result(const char *data, size_t size, int code, MXNetValue *result,
+                       int *result_code) {
+  MXNetByteArray *copy = malloc(sizeof *copy + size + 1);
+  if (!copy) return mxshim_fail(MXSHIM_NO_MEMORY, NULL);
+  char *bytes = (char *)(copy + 1);
+  if (size) memcpy(bytes, data, size);
+  bytes[size] = 0;
+  *copy = (MXNetByteArray){bytes, size};
+  free(pthread_getspecific(last_copy)); /* only now: `data` may be the previous result */
+  pthread_setspecific(last_copy, copy);
+  result->v_handle = code == MXSHIM_STR ? (void *)bytes : copy;
+  *result_code = code;
+  return 0;
+}
+
+static int fail(const char *message) { return mxshim_fail(MXSHIM_FAILED, message); }
+
+static int expect(const int *codes, int count, const int *expected, int num_expected) {
+  char detail[256];
+  if (count != num_expected) {
+    snprintf(detail, sizeof detail, "it takes %d argument(s), but got %d", num_expected, count);
+    return mxshim_fail(MXSHIM_WRONG_ARGUMENT, detail);
+  }
+  for (int i = 0; i < count; i++) {
+    if (codes[i] == expected[i]) continue;
+    snprintf(detail, sizeof detail, "argument %d is %s, but must be %s", i,
+             mxshim_type_name(codes[i]), mxshim_type_name(expected[i]));
+    return mxshim_fail(MXSHIM_WRONG_ARGUMENT, detail);
+  }
+  return 0;
+}
+
+static MXShimFunction *get_global(const char *name) {
+  MXSHIM_PASS_GATE(open);
+  return open ? mxshim_py_get_global(name) : NULL;
+}
+
+static int set_global(const char *name, MXShimFunction *function) {
+  MXSHIM_PASS_GATE(open);
+  return open ? !mxshim_py_set_global(name, function) : mxshim_fail(MXSHIM_SHUT, NULL);
+}
+
+static const MXShimPackedApi api = {
+    {mxshim_packed_call, mxshim_retain, mxshim_release, mxshim_new_function, mxshim_new_array,
+     copy_result, fail, mxshim_failure_text, expect, get_global, set_global},
+    mxshim_extension_share,
+};
+
+const MXShimRuntime *mxshim_packed_runtime(void) { return &api.runtime; }
+
+uintptr_t mxshim_packed_api(void) { return (uintptr_t)&api; }

@@ -1,0 +1,171 @@
+/* Packed functions in both directions: one that Python calls, and a closure that calls Python. */
+#include "python/packed.h"
+
+#include <stddef.h>
+
+enum { MAX_ARGUMENTS = 1024 };
+
+static bool too_many(Py_ssize_t count) {
+  if (count >= 0 && count <= MAX_ARGUMENTS) return false;
+  PyErr_Format(PyExc_TypeError, "a packed call takes up to %d arguments, not %zd", MAX_ARGUMENTS, count);
+  return true;
+}
+
+/* Borrowed arguments of some kinds must stop working when the call ends. */
+static void end_loan(PyObject *object, int code) {
+  if (code < MXSHIM_FIRST_EXTENSION) return;
+  PyObject *type, *exception, *traceback;
+  PyErr_Fetch(&type, &exception, &traceback);
+  Py_XDECREF(PyObject_CallFunction(end_loan_in_python, "O", object));
+  PyErr_Restore(type, exception, traceback);
+}
+
+static bool give_result(PyObject *object, MXNetValue *result, int *code) {
+  MXNetByteArray bytes;
+  if (!value_encode(object, AS_RESULT, result, code, &bytes)) return false;
+  if (*code == MXSHIM_STR) bytes = (MXNetByteArray){result->v_str, strlen(result->v_str)};
+  else if (*code != MXSHIM_BYTES) return true;
+  return !packed->runtime.copy_result(bytes.data, bytes.size, *code, result, code) ||
+         PyErr_NoMemory();
+}
+
+static bool call_with_gil(PyObject *callable, const MXNetValue *values, const int *codes, int count,
+                          MXNetValue *result, int *result_code) {
+  if (too_many(count)) return false;
+  PyObject *args[count + 1];
+  int made = 0;
+  while (made < count && (args[made] = value_decode(values[made], codes[made], made, NULL))) made++;
+  PyObject *returned = made == count ? PyObject_Vectorcall(callable, args, count, NULL) : NULL;
+  const bool ok = returned && give_result(returned, result, result_code);
+  Py_XDECREF(returned);
+  while (made--) {
+    end_loan(args[made], codes[made]);
+    Py_DECREF(args[made]);
+  }
+  return ok;
+}
+
+static void leave_gate(const bool *entered) { api->gate_leave(entered); }
+
+static int call_closure(void *callable, const MXNetValue *values, const int *codes, int count,
+                        MXNetValue *result, int *result_code) {
+  __attribute__((cleanup(leave_gate))) const bool open = api->gate_enter();
+  if (!open) return api->failure_set((MXShimFailure){.status = MXSHIM_SHUT});
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  const bool ok = call_with_gil(callable, values, codes, count, result, result_code);
+  if (!ok) exception_record_current();
+  PyGILState_Release(gil);
+  return !ok;
+}
+
+MXShimFunction *closure_new(PyObject *callable) {
+  MXShimFunction *closure =
+      packed->runtime.new_function(call_closure, Py_NewRef(callable), release_object);
+  if (!closure) PyErr_NoMemory();
+  return closure;
+}
+
+static PyObject *take_result(Function *self, MXNetValue result, int code, PyObject *const *args,
+                             const MXNetValue *values, const int *codes, int count) {
+  if (code == MXSHIM_ARGUMENT && result.v_uint64 < (uint64_t)count) {
+    return Py_NewRef(args[result.v_uint64]);
+  }
+  /* libmxnet's handles have no count that C could add to, and libmxnet adds to none of ours. */
+  const bool uncounted = self->foreign ? code >= MXSHIM_NDARRAY
+                                       : code == MXSHIM_OBJECT || code == MXSHIM_NDARRAY;
+  for (int i = 0; uncounted && i < count; i++) {
+    if (codes[i] == code && values[i].v_handle == result.v_handle) return Py_NewRef(args[i]);
+  }
+  PyObject *object = value_decode(result, code, AS_RESULT, (PyObject *)self);
+  value_release(result, code);
+  return object;
+}
+
+static PyObject *function_call(PyObject *object, PyObject *const *args, size_t flagged_count,
+                               PyObject *keywords) {
+  Function *self = (Function *)object;
+  const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+  if (keywords && PyTuple_GET_SIZE(keywords)) {
+    return PyErr_Format(PyExc_TypeError, "a packed function takes no keyword arguments");
+  }
+  if (too_many(count)) return NULL;
+  MXNetValue values[count + 1], result;
+  MXNetByteArray bytes[count + 1];
+  int codes[count + 1], held[count + 1], code, made = 0;
+  for (; made < count; made++) {
+    if (!value_encode(args[made], made, values + made, held + made, bytes + made)) break;
+    codes[made] = held[made] < 0 ? ~held[made] : held[made];
+  }
+  PyObject *returned = NULL;
+  if (made == count) {
+    int status;
+    Py_BEGIN_ALLOW_THREADS
+    status = packed->runtime.call(self->native, values, codes, count, &result, &code);
+    Py_END_ALLOW_THREADS
+    returned = status ? raise_status(object, status, MXSHIM_IN_KERNEL)
+                      : take_result(self, result, code, args, values, codes, count);
+  }
+  while (made--) {
+    if (held[made] >= MXSHIM_ARRAY) value_release(values[made], held[made]);
+  }
+  return returned;
+}
+
+PyObject *function_wrap(PyTypeObject *type, MXShimFunction *native) {
+  Function *self = (Function *)alloc_vectorcallable(type);
+  if (!self) return value_release((MXNetValue){.v_handle = native}, MXSHIM_FUNCTION), NULL;
+  self->vectorcall = function_call;
+  self->native = native;
+  if (native->call == call_closure) self->callable = Py_NewRef((PyObject *)native->self);
+  return (PyObject *)self;
+}
+
+/* Function(callable), or Function(address, foreign) to take over a reference. */
+static PyObject *function_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+  PyObject *target;
+  int foreign = -1;
+  if (!PyArg_ParseTuple(args, "O|p", &target, &foreign)) return NULL;
+  MXShimFunction *native = foreign < 0 ? closure_new(target) : PyLong_AsVoidPtr(target);
+  if (!native) return PyErr_Occurred() ? NULL : PyErr_NoMemory();
+  Function *self = (Function *)function_wrap(type, native);
+  if (self) self->foreign = foreign > 0;
+  return (PyObject *)self;
+}
+
+/* While C holds no reference, the closure's own is ours too, and a cycle through it can be
+ * collected. C may take one in mid-collection, but the first visit keeps the callable alive. */
+static int function_traverse(PyObject *object, visitproc visit, void *arg) {
+  Function *self = (Function *)object;
+  Py_VISIT(self->callable);
+  if (self->callable &&
+      __atomic_load_n(&MXSHIM_SHARED(self->native)->references, __ATOMIC_ACQUIRE) == 1) {
+    Py_VISIT(self->callable);
+  }
+  return 0;
+}
+
+static void function_dealloc(PyObject *object) {
+  Function *self = (Function *)object;
+  PyObject_GC_UnTrack(self);
+  value_release((MXNetValue){.v_handle = self->native}, MXSHIM_FUNCTION);
+  Py_XDECREF(self->callable);
+  Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *function_address(PyObject *self, void *Py_UNUSED(closure)) {
+  return PyLong_FromVoidPtr(((Function *)self)->native);
+}
+
+PyTypeObject FunctionType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "mxshim._fastcall.Function",
+    .tp_basicsize = sizeof(Function),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL |
+                Py_TPFLAGS_HAVE_GC,
+    .tp_vectorcall_offset = offsetof(Function, vectorcall),
+    .tp_call = PyVectorcall_Call,
+    .tp_new = function_new,
+    .tp_traverse = function_traverse,
+    .tp_dealloc = function_dealloc,
+    .tp_getset = (PyGetSetDef[]){{.name = "address", .get = function_address}, {0}},
+};
