@@ -5,7 +5,7 @@ import importlib
 import tempfile
 from pathlib import Path
 
-SUITES = ("libraries", "python_ops", "kernels")
+SUITES = ("libraries", "python_ops", "kernels", "packed_calls")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

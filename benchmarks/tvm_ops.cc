@@ -33,3 +33,13 @@ static Tensor add_new(TensorView a, TensorView b) {
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(add, add);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(axpby, axpby);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(add_new, add_new);
+
+static int64_t add_ints(int64_t a, int64_t b) { return a + b; }
+static tvm::ffi::Any apply(tvm::ffi::Function function, int64_t value) { return function(value); }
+static int64_t count_axes(TensorView a, TensorView b, TensorView c) {
+  return a.ndim() + b.ndim() + c.ndim();
+}
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(add_ints, add_ints);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(apply, apply);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(count_axes, count_axes);

@@ -56,5 +56,5 @@ if __name__ == "__main__":
         np.arange(12, dtype=np.float32).tofile(path)
         with embedding_bag.create_state(table=path, width=3) as bag:
             print(bag(np.array([[0, 3], [1, 1]]), [[0.5, 0.5], [1, 2]]))
-            print("owned by C:", mxshim.live_objects())
-        print("after the block:", mxshim.live_objects())
+            print("states that C owns:", mxshim.live_objects()["python_state"])
+        print("after the block:", mxshim.live_objects()["python_state"])

@@ -23,5 +23,5 @@ print("gradient of the weight:", dweight)
 with lib.moving_average.create_state(weight, decay=0.5) as average:
     for reading in ([0, 8], [4, 0], [4, 0]):
         print(f"moving average after {reading}:", average(reading))
-    print("owned by C:", mxshim.live_objects())
-print("after the block:", mxshim.live_objects())
+    print("states that C owns:", mxshim.live_objects()["state"])
+print("after the block:", mxshim.live_objects()["state"])

@@ -54,13 +54,17 @@ def faulty(library_path):
     return mxshim.load(library_path("faulty"))
 
 
+def gained_since(before):
+    return {kind: count for kind, count in mxshim.live_objects().items() if count > before[kind]}
+
+
 @pytest.fixture(autouse=True)
 def nothing_left_alive():
     before = mxshim.live_objects()
     yield
-    if mxshim.live_objects() != before:
+    if gained_since(before):
         gc.collect()  # a caught exception's traceback may hold a state in a cycle
-    assert mxshim.live_objects() == before
+    assert not gained_since(before)
 
 
 @pytest.fixture(scope="session")

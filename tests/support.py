@@ -31,6 +31,11 @@ def misaligned(array):
     return copy
 
 
+def alive():
+    """The counts of live states, on either side, that are not zero."""
+    return {kind: n for kind, n in mxshim.live_objects().items() if n and kind.endswith("state")}
+
+
 def counters(lib):
     names = ("created", "destroyed", "elements_seen", "version_seen")
     return SimpleNamespace(**dict(zip(names, lib.counters().tolist(), strict=True)))

@@ -22,6 +22,7 @@ def numerical_gradient(loss, x):
     ("name", "expected"),
     [
         ("quickstart", "[3. 2.]"),
+        ("alarm", "None\nover the limit, at 12.0"),
         ("adam", "[ 1. -2.  3.]"),
         ("fir_filter", "[6. 7. 8.]"),
         ("embedding_bag", "[ 9.  12.  15. ]"),

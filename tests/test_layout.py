@@ -44,18 +44,28 @@ def test_values_have_mxnets_layout():
         "2.0.0b1", ("mxnet/include/",), sdk.cache_directory() / "include-2.0.0b1"
     )
     lines = ["#include <stddef.h>", "#include <mxnet/runtime/c_runtime_api.h>"]
-    lines.append("#include <mxshim/op_abi.h>")  # which must give way to the definitions above
-    for name in ("MXNetValue", "DLDataType"):
+    lines.append("#include <mxshim/packed.h>")  # which must give way to the definitions above
+    for name in ("MXNetValue", "DLDataType", "MXNetByteArray", "DLTensor"):
         facts = [f"sizeof({name}) == {ffi.sizeof(name)}", f"alignof({name}) == {ffi.alignof(name)}"]
         for member, field in ffi.typeof(name).fields:
+            member = {"device": "ctx"}.get(member, member)
             facts.append(f"offsetof({name}, {member}) == {field.offset}")
             facts.append(f"sizeof({name}::{member}) == {ffi.sizeof(field.type)}")
         lines += [f'static_assert({fact}, "");' for fact in facts]
+    theirs = "kDLInt kDLUInt kDLFloat kHandle kNull kMXNetType kMXNetContext kObjectHandle kStr"
+    ours = "INT UINT FLOAT HANDLE NULL DTYPE DEVICE OBJECT STR BYTES ARGUMENT NDARRAY END_EXTENSION"
+    pairs = zip(ours.split(), f"{theirs} kBytes kPyArg kNDArrayHandle kExtEnd".split(), strict=True)
+    lines += [f'static_assert(MXSHIM_{a} == int({b}), "");' for a, b in pairs]
     done = compiles("\n".join(lines), "-xc++", f"-I{folder}/mxnet/include")
     assert done.returncode == 0, done.stderr
     assert len(ffi.typeof("MXNetValue").fields) == 6
 
 
 def test_the_public_headers_are_plain_c():
-    done = compiles("#include <mxshim/op_abi.h>\n", "-xc", "-std=c99", "-pedantic-errors")
+    done = compiles(
+        "#include <mxshim/op_abi.h>\n#include <mxshim/packed.h>\n",
+        "-xc",
+        "-std=c99",
+        "-pedantic-errors",
+    )
     assert done.returncode == 0, done.stderr

@@ -68,12 +68,12 @@ def test_forward_and_backward_through_nd(in_mxnet):
         say([mx.nd.tally(x, count).asnumpy()[0] for _ in range(3)], count.asnumpy())
         del y
         mx.nd.waitall()
-        say(mxshim.live_objects())
+        say(sum(mxshim.live_objects().values()))
     """)
     assert lines == [
         "[ 3. 12.] [ 6. 12.]",
         "[3.0, 3.0, 3.0] [3.]",
-        "{'state': 0, 'python_state': 0}",
+        "0",
     ]
 
 

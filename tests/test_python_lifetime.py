@@ -7,12 +7,11 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import OPS, TIMEOUT, compile_plain, f32, run_python
+from support import OPS, TIMEOUT, alive, compile_plain, f32, run_python
 
 import mxshim
 
 X = f32(1)
-NOTHING = {"state": 0, "python_state": 0}
 
 
 @pytest.fixture
@@ -48,10 +47,10 @@ def tracked():
 def test_destroyed_once_at_once_on_the_thread_that_lets_go(tracked, end):
     states = [tracked.op.create_state()]
     states[0](X)
-    assert mxshim.live_objects() == {"state": 1, "python_state": 1} and tracked.instance()
+    assert alive() == {"state": 1, "python_state": 1} and tracked.instance()
     thread = threading.Thread(target=end, args=[states])
     thread.start(), thread.join()
-    assert mxshim.live_objects() == NOTHING and tracked.instance() is None
+    assert not alive() and tracked.instance() is None
     states.clear()
     assert (tracked.events, tracked.thread) == (["__init__", "forward", "destroy"], thread)
 
@@ -62,7 +61,7 @@ def test_no_destroy_after_a_failed_init_and_one_after_a_failed_call(tracked):
     with pytest.raises(ZeroDivisionError):
         tracked.op(X, fails_in="forward")
     assert tracked.events == ["__init__", "__init__", "forward", "destroy"]
-    assert mxshim.live_objects() == NOTHING
+    assert not alive()
 
 
 def test_an_exception_in_destroy_goes_to_unraisablehook(tracked, monkeypatch):
@@ -97,7 +96,7 @@ def cycles_leave_nothing(op, instances):
     for _ in range(200):
         with op.create_state() as state:
             state(X), op(X), op.vjp(X)
-    return mxshim.live_objects() == NOTHING and not instances
+    return not alive() and not instances
 
 
 def test_the_leak_check_passes_and_can_fail_on_either_side():
@@ -117,7 +116,7 @@ def test_the_leak_check_passes_and_can_fail_on_either_side():
     assert not cycles_leave_nothing(op, instances=())
     hoard.clear()
     Counted.destroy = lambda self: hoard.append(self)
-    assert not cycles_leave_nothing(op, instances) and mxshim.live_objects() == NOTHING
+    assert not cycles_leave_nothing(op, instances) and not alive()
 
 
 def test_operators_call_operators_from_many_threads(lib):
@@ -191,8 +190,8 @@ def hosted(tmp_path_factory):
 
 
 def test_a_c_thread_creates_calls_and_destroys_and_kept_arrays_outlive_its_memory(hosted):
-    lines = hosted("host.whole_life_on_own_thread()", "print(mxshim.live_objects())")
-    assert lines == ["call: 10", "call: 1001", "call: 100102", "destroyed", str(NOTHING)]
+    lines = hosted("host.whole_life_on_own_thread()", "print(sum(mxshim.live_objects().values()))")
+    assert lines == ["call: 10", "call: 1001", "call: 100102", "destroyed", "0"]
 
 
 def test_a_c_host_gets_each_exception_as_text_once(hosted):

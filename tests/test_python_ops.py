@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import f32, misaligned
+from support import alive, f32, misaligned
 
 import mxshim
 from mxshim import StatefulOp, TensorSpec
@@ -234,7 +234,7 @@ def test_a_caught_exception_leaves_nothing_behind(faulty):
             make(forward).create_state()(X)
         except Failure as error:
             watch = weakref.ref(error)
-        assert watch() is None and not any(mxshim.live_objects().values())
+        assert watch() is None and not alive()
     finally:
         gc.enable()
     with pytest.raises(mxshim.OpError, match="gave no message"):
