@@ -1,5 +1,6 @@
 """Run MXNet custom-operator libraries without MXNet."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from mxshim import abi
@@ -33,21 +34,24 @@ __all__ = [
     "get_include",
     "live_objects",
     "load",
+    "packed",
+    "packet",
     "provider_path",
     "register",
     "seed",
 ]
 
 if TYPE_CHECKING:
+    from mxshim import packed, packet
     from mxshim.host.compiler import build
 else:
 
     def __getattr__(name: str) -> object:
-        # Building needs subprocess, tempfile and zipfile, which would double the import time.
+        # These would double the import time.
         if name == "build":
-            from mxshim.host.compiler import build
-
-            return build
+            return importlib.import_module("mxshim.host.compiler").build
+        if name in ("packed", "packet"):
+            return importlib.import_module(f"mxshim.{name}")
         raise AttributeError(f"module 'mxshim' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -1,6 +1,7 @@
 """What the C side owns: counting it, and destroying what is left at exit."""
 
 import atexit
+from collections.abc import Callable
 
 from mxshim.abi import lib
 
@@ -9,11 +10,16 @@ _KINDS = {
     for name in ("state", "python_state", "function", "array", "extension", "handle")
 }
 
+# Run at exit once no state is left that might still need what they close.
+after_states: list[Callable[[], None]] = []
+
 
 @atexit.register
 def _shut_down() -> None:
     # Destructors must run while the libraries' statics, and Python itself, are still whole.
     lib.mxshim_close_all()
+    for close in after_states:
+        close()
     lib.mxshim_gate_shut()
 
 

@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
-from support import misaligned, run_python
+from support import assert_array_equal, misaligned, run_python
 
 from mxshim import packet
 from mxshim.packet import Packet
@@ -186,6 +185,14 @@ def test_random_shapes_strides_and_outs():
         assert_array_equal(kernel(laid_out(a), laid_out(b)), expected, strict=True)
         assert kernel(laid_out(a), b, out=out) is out
         assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("size", [(), 1, 5, 20_000])
+@pytest.mark.parametrize("shape", [(), 1])
+def test_one_element_in_any_form_against_many(size, shape):
+    kernel, x, one = packet.kernel(np.add), np.ones(size, "f4"), np.full(shape, 2, "f4")
+    for form in (one, one.astype(">f4"), misaligned(one)):
+        assert_array_equal(kernel(x, form), np.asarray(x + one), strict=True)
 
 
 @pytest.mark.parametrize("size", [300, 300_000])

@@ -1,6 +1,5 @@
 """Extension types: a code for each, and values that travel as a pointer."""
 
-import atexit
 import operator
 import threading
 import weakref
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from mxshim import _fastcall
 from mxshim.abi import ffi, lib
+from mxshim.handle import after_states
 from mxshim.packed.function import RUNTIME
 from mxshim.packed.handles import own
 from mxshim.status import take_error
@@ -118,10 +118,12 @@ class Extension:
 _open: "weakref.WeakValueDictionary[int, Extension]" = weakref.WeakValueDictionary()
 
 
-@atexit.register
 def _close_all() -> None:
     for extension in list(_open.values()):
         extension.close()
+
+
+after_states.append(_close_all)
 
 
 def encode(extension: Extension, role: str, is_result: bool) -> tuple[int, int]:

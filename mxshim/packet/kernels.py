@@ -116,8 +116,10 @@ class Kernel(_fastcall.Kernel):
                 f"{self.__name__} got both float32 and float64 arrays; convert some with .astype()"
             )
         dtype = _DTYPES[found.pop() if found else "d"]
-        for index in lists:
-            arrays[index] = arrays[index].astype(dtype)
+        for index, array in arrays.items():
+            # NumPy 1's iterator gives a null buffer for a 0-d array that it has to convert.
+            if index in lists or array.ndim == 0:
+                arrays[index] = array.astype(dtype)
         return dtype
 
     def _broadcast(self, arrays: list[Array]) -> tuple[int, ...]:
