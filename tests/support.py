@@ -24,6 +24,14 @@ def f32(*values):
     return np.array(values, np.float32)
 
 
+def assert_array_equal(actual, expected, strict=False):
+    """NumPy's own has `strict` only from 1.24."""
+    np.testing.assert_array_equal(actual, expected)
+    if strict:
+        actual, expected = np.asarray(actual), np.asarray(expected)
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+
+
 def misaligned(array):
     """A writable copy of `array` whose address is odd."""
     copy = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)

@@ -4,8 +4,7 @@ import array
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
-from support import f32, misaligned
+from support import assert_array_equal, f32, misaligned
 
 import mxshim
 from mxshim import TensorSpec
@@ -192,7 +191,6 @@ MISTAKES = [
         ValueError,
         "same: .*32 dimensions",
     ),
-    (lambda lib: lib.same([[1], [2, 3]]), ValueError, "same: input 0 is not an array"),
     (
         lambda lib: lib.same([1, None]),
         TypeError,
@@ -232,6 +230,12 @@ MISTAKES = [
     (lambda lib: lib.add_in_place(BASE, BASE, also=1), ValueError, "input 0 and input 1.*share"),
     (lambda lib: lib.same.vjp(BASE, out=BASE), TypeError, r"same.vjp\(\) takes no out="),
 ]
+
+
+@pytest.mark.filterwarnings("ignore:Creating an ndarray from ragged")  # NumPy 1.23 only warns
+def test_a_ragged_list(lib):
+    with pytest.raises((TypeError, ValueError), match=r"same: input 0 .*is not an array"):
+        lib.same([[1], [2, 3]])
 
 
 @pytest.mark.parametrize(("mistake", "kind", "message"), MISTAKES, ids=[m[2] for m in MISTAKES])

@@ -6,8 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
-from support import alive, f32, misaligned
+from support import alive, assert_array_equal, f32, misaligned
 
 import mxshim
 from mxshim import StatefulOp, TensorSpec

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
-from support import ROOT, build_cached, f32, misaligned
+from numpy.testing import assert_allclose
+from support import ROOT, assert_array_equal, build_cached, f32, misaligned
 
 import mxshim
 
