@@ -33,7 +33,7 @@ CFFI_HEADERS = [
     "packet/program.h",
 ]
 STANDARDS = {".c": "-std=gnu11", ".cc": "-std=gnu++17"}
-FLAGS = ["-O3", "-fvisibility=hidden", "-fno-plt", "-fexceptions", "-Wall", "-Wextra"]
+FLAGS = ["-O2", "-fvisibility=hidden", "-fno-plt", "-fexceptions", "-Wall", "-Wextra"]
 # Kernels must round exactly as NumPy does, whatever CFLAGS says.
 FLAGS += ["-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"]
 

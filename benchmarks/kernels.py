@@ -1,5 +1,6 @@
 """Packet kernels, beside NumPy, numexpr and a Numba loop. Each allocates its float32 results."""
 
+import functools
 import os
 import statistics
 import time
@@ -163,15 +164,19 @@ def time_case(case, data, threads):
         "plain arch": f"plain({arguments})",
     }
     expected = eval(row["NumPy"], bench.names)
+    last = numexpr_statements if isinstance(numexpr_statements, str) else numexpr_statements[-1]
+    *earlier, last = last.split("; ")
+    bench.run("\n".join(earlier))
+    first = expected[0] if num_outputs > 1 else expected
+    np.testing.assert_allclose(eval(last, bench.names), first, rtol=1e-4, atol=1e-5)
     for statement in (row["mxshim"], *row["Numba"]):
         np.testing.assert_allclose(eval(statement, bench.names), expected, rtol=1e-4, atol=1e-5)
     return best_times(row, lambda name: bench)
 
 
-def jitted(loop, parallel, cache={}):  # noqa: B006
-    if (loop, parallel) not in cache:
-        cache[loop, parallel] = numba.njit(loop, parallel=parallel, error_model="numpy")
-    return cache[loop, parallel]
+@functools.cache
+def jitted(loop, parallel):
+    return numba.njit(loop, parallel=parallel, error_model="numpy")
 
 
 def print_costs(data):

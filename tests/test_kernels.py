@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -151,8 +152,25 @@ def test_traced_once_for_any_scalars_dtypes_and_shapes():
     assert decayed([1], 3) == decayed(np.ones(1), step=2, rate=np.float32(3)) == -8
 
 
+@packet.kernel
+def double(x):
+    return 2 * x
+
+
+def test_a_kernel_pickles_as_a_function_does():
+    assert pickle.loads(pickle.dumps(double)) is double
+
+
+def test_scalars_can_be_chosen_between_and_be_powers():
+    def function(x, s):
+        return np.where(s > 0, s, 1 - s) * x, np.where(s > 0, x, -x), 2**x, x**s
+
+    x = np.arange(1.0, 4.0)
+    for s in (4.0, -3.0):
+        assert_array_equal(packet.kernel(function)(x, s), function(x, s))
+
+
 def test_a_kernel_can_use_another():
-    double = packet.kernel(lambda x: 2 * x)
     assert packet.kernel(lambda x: double(double(x)) + np.float32(1))(np.ones(1)) == 5
 
 

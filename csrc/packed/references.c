@@ -48,7 +48,8 @@ MXShimArray *mxshim_new_array(const DLTensor *tensor, void *self, MXShimDestroy 
   if (!array) return NULL;
   *array = (MXShimArray){.tensor = *tensor};
   if (axes) array->tensor.shape = memcpy(array + 1, tensor->shape, axes);
-  if (tensor->strides) array->tensor.strides = memcpy((char *)(array + 1) + axes, tensor->strides, axes);
+  char *after_shape = (char *)(array + 1) + axes;
+  if (tensor->strides) array->tensor.strides = memcpy(after_shape, tensor->strides, axes);
   return array;
 }
 

@@ -6,8 +6,8 @@
 #include "mxshim/packet.h"
 
 /* A block of each slot should fit in the L1 cache together. A chunk is the running value. */
-enum { CHUNK_PACKETS = 12, MAX_CHUNK_BYTES = CHUNK_PACKETS * 64, BLOCK_BYTES = 5 * MAX_CHUNK_BYTES };
-enum { SUM_LANES = 16 };
+enum { CHUNK_PACKETS = 12, MAX_CHUNK_BYTES = CHUNK_PACKETS * 64 };
+enum { BLOCK_BYTES = 5 * MAX_CHUNK_BYTES, SUM_LANES = 16 };
 /* The gap keeps temporaries out of each other's cache sets. It also keeps NumPy's loops from taking
  * neighbours for overlapping, and then falling back on scalar code. */
 enum { TEMPORARY_BYTES = BLOCK_BYTES + 64 };
@@ -81,7 +81,8 @@ struct MXShimEvaluator {
 
 MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scalars, int count) {
   const int num_arrays = pass->num_inputs + pass->num_outputs;
-  const size_t head = sizeof(MXShimEvaluator) + (num_arrays + pass->num_temporaries) * sizeof(char *);
+  const int num_slots = num_arrays + pass->num_temporaries;
+  const size_t head = sizeof(MXShimEvaluator) + num_slots * sizeof(char *);
   const size_t temporaries = (size_t)pass->num_temporaries * TEMPORARY_BYTES;
   const size_t padded = num_arrays * MAX_CHUNK_BYTES, sums = pass->num_sums * sizeof(Lanes);
   MXShimEvaluator *self = malloc(head + 64 + temporaries + padded + sums + count * sizeof(double));

@@ -79,7 +79,8 @@ bool mxshim_program_run(const MXShimProgram *program, double *scalars, size_t si
              .workers = mxshim_program_workers(program, size), .walk = walk, .arrays = arrays,
              .size = size, .task_size = (size / (TASK_UNIT * MAX_TASKS) + 1) * TASK_UNIT};
   job.num_tasks = (size + job.task_size - 1) / job.task_size;
-  if (num_sums && !(job.sums = malloc(1 + job.num_tasks * num_sums * sizeof *job.sums))) return false;
+  if (num_sums) job.sums = malloc(1 + job.num_tasks * num_sums * sizeof *job.sums);
+  if (num_sums && !job.sums) return false;
   if (job.pass->code) mxshim_share_work(work, &job, job.workers);
   for (int i = 0; i < num_sums && !job.failed; i++) {
     double high = 0, low = 0;

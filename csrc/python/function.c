@@ -7,7 +7,8 @@ enum { MAX_ARGUMENTS = 1024 };
 
 static bool too_many(Py_ssize_t count) {
   if (count >= 0 && count <= MAX_ARGUMENTS) return false;
-  PyErr_Format(PyExc_TypeError, "a packed call takes up to %d arguments, not %zd", MAX_ARGUMENTS, count);
+  PyErr_Format(PyExc_TypeError, "a packed call takes up to %d arguments, not %zd", MAX_ARGUMENTS,
+               count);
   return true;
 }
 

@@ -45,7 +45,8 @@ static bool read_outputs(Call *call, PyObject *out) {
     if (!is_flat_like(object, call->arrays[0]) || !PyArray_ISWRITEABLE(array)) return false;
     const int position = call->num_inputs + call->num_outputs;
     for (int i = 0; i < position; i++) {
-      const size_t gap = labs((intptr_t)PyArray_DATA(array) - (intptr_t)PyArray_DATA(call->arrays[i]));
+      const intptr_t other = (intptr_t)PyArray_DATA(call->arrays[i]);
+      const size_t gap = labs((intptr_t)PyArray_DATA(array) - other);
       if (gap < size && (gap || i >= call->num_inputs)) return false; /* in place is fine */
     }
     call->arrays[position] = array;
@@ -53,7 +54,8 @@ static bool read_outputs(Call *call, PyObject *out) {
   return true;
 }
 
-static bool read_call(Call *call, PyObject *const *args, Py_ssize_t positional, PyObject *keywords) {
+static bool read_call(Call *call, PyObject *const *args, Py_ssize_t positional,
+                      PyObject *keywords) {
   const Py_ssize_t count = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
   if (count > 64) return false;
   call->form = (Form){0};
@@ -63,7 +65,8 @@ static bool read_call(Call *call, PyObject *const *args, Py_ssize_t positional, 
   double *scalar = call->scalars;
   for (Py_ssize_t i = 0; i < count; i++) {
     PyObject *value = args[i];
-    if (i >= positional && !PyUnicode_Compare(PyTuple_GET_ITEM(keywords, i - positional), out_keyword)) {
+    PyObject *name = i < positional ? NULL : PyTuple_GET_ITEM(keywords, i - positional);
+    if (name && !PyUnicode_Compare(name, out_keyword)) {
       out = value;
       continue;
     }
@@ -96,13 +99,14 @@ static PyObject *dispatch(PyObject *object, PyObject *const *args, size_t flagge
   if (read_call(&call, args, positional, keywords)) {
     PyObject *names = keywords ? keywords : Py_None;
     if (names != self->last_keywords || memcmp(&call.form, &self->last_form, sizeof(Form))) {
-      PyObject *found = PyObject_CallMethod(object, "_program", "OKii", names, call.form.scalar_bits,
-                                            call.form.item_size, call.form.num_arguments);
+      const Form form = call.form;
+      PyObject *found = PyObject_CallMethod(object, "_program", "OKii", names, form.scalar_bits,
+                                            form.item_size, form.num_arguments);
       if (!found) return NULL;
-      self->last_form = call.form;
+      self->last_form = form;
       Py_XSETREF(self->last_keywords, Py_NewRef(names));
       Py_XSETREF(self->last_program, found);
-      return dispatch(object, args, flagged_count, keywords); /* the tracing may have run anything */
+      return dispatch(object, args, flagged_count, keywords); /* Python may have changed them */
     }
     Program *program = (Program *)self->last_program;
     if (call.num_outputs < 0 || call.num_outputs == program->native->main.num_outputs) {

@@ -101,7 +101,8 @@ static PyObject *program_run(PyObject *object, PyObject *args) {
   double arguments[self->native->num_arguments + 1];
   for (int i = 0; i < self->native->num_arguments; i++) {
     PyObject *number = PyTuple_GetItem(numbers, i);
-    if (!number || ((arguments[i] = PyFloat_AsDouble(number)) == -1 && PyErr_Occurred())) return NULL;
+    if (number) arguments[i] = PyFloat_AsDouble(number);
+    if (PyErr_Occurred()) return NULL;
   }
   PyArrayObject *arrays[MXSHIM_MAX_OPERANDS];
   PyArray_Descr *dtypes[MXSHIM_MAX_OPERANDS];

@@ -45,6 +45,10 @@ class Kernel(_fastcall.Kernel):
         self._graphs: dict[tuple[int, tuple[str, ...]], Graph] = {}
         self._programs: dict[tuple[Any, ...], Program] = {}
 
+    def __reduce__(self) -> str:
+        """Pickle and copy by name, as a function does."""
+        return getattr(self, "__qualname__", self.__name__)
+
     def __repr__(self) -> str:
         return f"<mxshim kernel {self.__name__}: {self.arch}, up to {self.threads} thread(s)>"
 

@@ -31,7 +31,9 @@ static MXReturnValue shape(const Attrs &attrs, Shapes *in, Shapes *out) {
   if (attrs.count("ndim")) out->at(0).assign(number(attrs, "ndim", 0), number(attrs, "dim", 1));
   return misbehave(attrs, "inferShape");
 }
-static MXReturnValue mutate(const Attrs &attrs, Codes *) { return misbehave(attrs, "mutateInputs"); }
+static MXReturnValue mutate(const Attrs &attrs, Codes *) {
+  return misbehave(attrs, "mutateInputs");
+}
 
 static MXReturnValue run(const Attrs &attrs, const OpResource &res, const char *here) {
   MXSparse sparse;

@@ -100,7 +100,9 @@ MXSHIM_PACKED(use_kept_after_exit) {
   return 0;
 }
 
-MXSHIM_PACKED(box) { return mxshim::give(new Box{values[0].v_int64, count > 1}, result, result_code); }
+MXSHIM_PACKED(box) {
+  return mxshim::give(new Box{values[0].v_int64, count > 1}, result, result_code);
+}
 MXSHIM_PACKED(unbox) {
   MXSHIM_EXPECT(mxshim::extension_type_info<Box>::code);
   GIVE(MXSHIM_INT, v_int64, static_cast<Box *>(values[0].v_handle)->number);
@@ -117,7 +119,8 @@ MXSHIM_PACKED(count_destroyed) { GIVE(MXSHIM_INT, v_int64, destroyed); }
 MXSHIM_PACKED(add_to_box) { GIVE(MXSHIM_INT, v_int64, ((Box *)self)->number + values[0].v_int64); }
 MXSHIM_PACKED(adder) {
   const auto destroy = mxshim::extension_type<Box>("").destroy;
-  GIVE(MXSHIM_FUNCTION, v_handle, RUNTIME.new_function(add_to_box, new Box{values[0].v_int64}, destroy));
+  Box *addend = new Box{values[0].v_int64};
+  GIVE(MXSHIM_FUNCTION, v_handle, RUNTIME.new_function(add_to_box, addend, destroy));
 }
 
 MXSHIM_PACKED(describe) {

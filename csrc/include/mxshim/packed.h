@@ -1,6 +1,6 @@
 /* Packed functions: C and Python call each other through one type-erased signature. A library that
- * includes this header links nothing. The signature and the codes up to 11 are MXNet 2.0's; the rest
- * is mxshim's own.
+ * includes this header links nothing. The signature and the codes up to 11 are MXNet 2.0's; the
+ * rest is mxshim's own.
  *
  * Arguments are borrowed for the call. A result carries one reference, which the caller releases.
  * Functions, arrays and extension values have references; for other codes, retain and release do

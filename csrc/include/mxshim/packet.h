@@ -27,7 +27,7 @@
 #define MXSHIM_CPU_HAS_sse2 1
 #define MXSHIM_CPU_HAS_avx2 __builtin_cpu_supports("avx2")
 #define MXSHIM_CPU_HAS_avx512 __builtin_cpu_supports("avx512f")
-/* X(name in C, name in C++, bytes) for each SIMD arch of this kind of processor, narrowest first. */
+/* X(name in C, name in C++, bytes) for each SIMD arch of this processor family, narrowest first. */
 #define MXSHIM_SIMD_ARCHS(X) X(sse2, kSSE2, 16) X(avx2, kAVX2, 32) X(avx512, kAVX512, 64)
 #elif defined(__aarch64__)
 #define MXSHIM_TARGET_neon
