@@ -211,6 +211,7 @@ def test_calls_and_destroys_that_come_after_the_interpreter(hosted, place):
 def test_exit_while_a_c_thread_keeps_calling(hosted):
     for _ in range(3):
         started = ["seen = threading.Semaphore(0)", "during_call = lambda x: seen.release()"]
+        started.append("import warnings; warnings.filterwarnings('ignore', 'overflow')")
         assert "destroyed" in hosted(*started, "host.busy_through_exit()", "seen.acquire()")
 
 
