@@ -19,6 +19,7 @@ NEEDS_LIBMXNET = (
     "it is an NNVM extension, which registers operators inside libmxnet and cannot run without "
     "it; only libraries written against lib_api.h can"
 )
+_LARGEST_TO_COPY = 64 * 2**20
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 
 Content = mmap.mmap
@@ -47,11 +48,8 @@ def refusal(path: Path, cause: str) -> LoadError:
     return LoadError(f"cannot load {path}: {cause}")
 
 
-def open_image(path: Path, entry: str, vet: Callable[[Path, Content], None] | None = None) -> Image:
-    """Open the library at the absolute `path`, with `lock` held.
-
-    `entry` is a symbol that such libraries define, and `vet` may refuse the file before it runs.
-    """
+def open_image(path: Path, vet: Callable[[Path, Content], None] | None = None) -> Image:
+    """Open the library at the absolute `path`, with `lock` held. `vet` may refuse it first."""
     identity, content = _map(path)
     digest = hashlib.sha256(content).digest()
     if identity in _half_loaded:
@@ -60,7 +58,7 @@ def open_image(path: Path, entry: str, vet: Callable[[Path, Content], None] | No
         _check_whole(path, content)
         if vet:
             vet(path, content)
-        _images[identity] = Image(_dlopen(path, entry, identity, content), digest, content)
+        _images[identity] = Image(_dlopen(path, identity, content), digest, content)
     elif _images[identity].digest != digest:
         raise refusal(
             path,
@@ -101,7 +99,7 @@ def _check_whole(path: Path, content: Content) -> None:
         raise refusal(path, f"it is truncated, at {len(content)} bytes")
 
 
-def _dlopen(path: Path, entry: str, identity: tuple[int, int], content: Content) -> Any:
+def _dlopen(path: Path, identity: tuple[int, int], content: Content) -> Any:
     if token := re.search(r"\$\{?(ORIGIN|LIB|PLATFORM)\b", str(path)):
         raise refusal(path, f"the system's loader would expand ${token[1]} in its path; rename it")
     # The loader answers a name that it has seen with the old code, even if the file was replaced.
@@ -121,8 +119,9 @@ def _dlopen(path: Path, entry: str, identity: tuple[int, int], content: Content)
             _half_loaded[identity] = cause
         raise refusal(path, cause)
     # Pages can only be swapped while no other thread might be writing to them.
-    if not was_loaded and threads.issuperset(os.listdir("/proc/self/task")):
-        _detach_from_file(lib.mxshim_dlsym(handle[0], entry.encode()))
+    unused = not was_loaded and threads.issuperset(os.listdir("/proc/self/task"))
+    if unused and len(content) <= _LARGEST_TO_COPY:
+        _detach_from_file(content)
     return handle[0]
 
 
@@ -144,18 +143,15 @@ def _explain_dlopen(status: int, name: str, content: Content) -> str:
     return cause
 
 
-def _detach_from_file(symbol: Any) -> None:
-    """Give the library that holds `symbol` its own pages, so that `cp` over it crashes nothing."""
-    address = address_of(symbol)
-    pattern = re.compile(r"^(\w+)-(\w+) (\S+) \w+ (\S+ [1-9]\d*)", re.MULTILINE)
-    regions = [
-        (int(start, 16), int(end, 16), access, file)
-        for start, end, access, file in pattern.findall(Path("/proc/self/maps").read_text("latin1"))
-        if access.startswith("r") and access.endswith("p")
-    ]
-    wanted = {file for start, end, _, file in regions if start <= address < end}
+def _detach_from_file(content: Content) -> None:
+    """Give the library from this file its own pages, so that `cp` over it crashes nothing."""
+    maps = Path("/proc/self/maps").read_text("latin1")
+    regions = re.findall(r"^(\w+)-(\w+) (\S+) \w+ (\S+ \d+)", maps, re.MULTILINE)
+    # Our own map of the file tells how this list spells its device and inode.
+    address = address_of(ffi.from_buffer(content))
+    ours = next(file for start, end, _, file in regions if int(start, 16) <= address < int(end, 16))
     for start, end, access, file in regions:
-        if file in wanted:
+        if file == ours and access.startswith("r") and access.endswith("p"):
             # Where the system forbids this, the pages stay as dlopen left them.
             protection = sum(_PROTECTIONS.get(letter, 0) for letter in access)
-            lib.mxshim_detach_pages(start, end - start, protection)
+            lib.mxshim_detach_pages(int(start, 16), int(end, 16) - int(start, 16), protection)

@@ -119,7 +119,7 @@ _libraries: dict[Any, NativeLibrary] = {}
 def open_library(path: Path, mxnet_version: int | None) -> NativeLibrary:
     """Return the library at the absolute `path`, initialised and with its registry read."""
     with lock:
-        image = open_image(path, "initialize")
+        image = open_image(path)
         if not (identity := image.symbol("_opVersion")):
             raise refusal(path, _explain_no_entry_points(image))
         if identity not in _libraries:

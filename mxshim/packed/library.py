@@ -22,7 +22,7 @@ def load(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> Mapping[s
     """Load a library that uses MXSHIM_EXPORT, or MXNet 2.0's libmxnet.so. This runs its code."""
     file = Path(os.fsdecode(path)).absolute()
     with images.lock:
-        image = images.open_image(file, _ENTRY, libmxnet.refuse_version_1)
+        image = images.open_image(file, libmxnet.refuse_version_1)
         if entry := image.symbol(_ENTRY):
             functions = _exported(file, entry)
         elif image.symbol("MXNetFuncCall"):
