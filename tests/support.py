@@ -55,7 +55,7 @@ def compile_plain(output, *arguments):
     return output
 
 
-def run_python(code, *arguments, python=sys.executable, check=True):
+def run_python(code, *arguments, python=sys.executable):
     """Run `code` in a new interpreter, and require a clean exit."""
     prelude = "import os, sys, threading\nimport numpy as np\n"
     done = subprocess.run(
@@ -65,7 +65,7 @@ def run_python(code, *arguments, python=sys.executable, check=True):
         timeout=TIMEOUT,
         cwd=OPS,  # away from the source tree, so that the installed package is imported
     )
-    assert not check or done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 

@@ -2,13 +2,11 @@
 #include "python/fastcall.h"
 
 void release_object(void *object) {
-  const bool open = api->gate_enter();
-  if (open) {
-    const PyGILState_STATE gil = PyGILState_Ensure();
-    Py_DECREF((PyObject *)object);
-    PyGILState_Release(gil);
-  }
-  api->gate_leave(&open);
+  PASS_GATE(open);
+  if (!open) return;
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  Py_DECREF((PyObject *)object);
+  PyGILState_Release(gil);
 }
 
 PyObject *exception_record(PyObject *Py_UNUSED(module), PyObject *exception) {

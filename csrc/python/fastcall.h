@@ -20,6 +20,10 @@ extern const MXShimApi *api;
 extern PyTypeObject OwnerType, PlanType, DispatcherType, NamespaceType, ProgramType, KernelType,
     FunctionType;
 
+/* MXSHIM_PASS_GATE, for this module, which reaches the gate through `api`. */
+static inline void leave_gate(const bool *entered) { api->gate_leave(entered); }
+#define PASS_GATE(name) __attribute__((cleanup(leave_gate))) const bool name = api->gate_enter()
+
 /* calls.c */
 /* Has Python raise the error for `status`, through `subject._fail(status, failed_in)`. */
 PyObject *raise_status(PyObject *subject, int status, int failed_in);

@@ -46,11 +46,9 @@ static bool call_with_gil(PyObject *callable, const MXNetValue *values, const in
   return ok;
 }
 
-static void leave_gate(const bool *entered) { api->gate_leave(entered); }
-
 static int call_closure(void *callable, const MXNetValue *values, const int *codes, int count,
                         MXNetValue *result, int *result_code) {
-  __attribute__((cleanup(leave_gate))) const bool open = api->gate_enter();
+  PASS_GATE(open);
   if (!open) return api->failure_set((MXShimFailure){.status = MXSHIM_SHUT});
   const PyGILState_STATE gil = PyGILState_Ensure();
   const bool ok = call_with_gil(callable, values, codes, count, result, result_code);

@@ -11,7 +11,7 @@ from mxshim.dtype import CODE_OF_DTYPE
 from mxshim.errors import OpError
 from mxshim.host.attrs import Attrs
 from mxshim.host.inference import Inference
-from mxshim.host.operands import to_inputs
+from mxshim.host.operands import native_dtype, to_inputs
 from mxshim.host.plan import Plan
 from mxshim.host.registry import NativeLibrary, Registration
 from mxshim.tensor import Array, Spec
@@ -96,7 +96,7 @@ class Planner:
             mode, token = lib.MXSHIM_STATELESS, self.registration.backward["cpu"]
         else:
             raise OpError(f"{self.name} is forward-only: it has no backward kernel for the CPU")
-        gradients = tuple((shape, dtype.newbyteorder("=")) for shape, dtype in forward.inputs)
+        gradients = tuple((shape, native_dtype(dtype)) for shape, dtype in forward.inputs)
         tensors = (*forward.outputs, *gradients, *forward.outputs, *gradients)
         flat = (
             [number for shape, _ in tensors for number in (len(shape), *shape)],

@@ -56,7 +56,8 @@ def record(
     # Later calls are expected to change these again, so the pullback gets its own.
     mutated = forward.written(inputs) if 1 in forward.mutated else ()
     for index in mutated:
-        saved[index] = forward.copy(inputs[index])
+        if saved[index] is inputs[index]:
+            saved[index] = forward.copy(inputs[index])
     result = forward.run(state, *saved)
     for index in mutated:
         inputs[index][...] = saved[index]

@@ -19,8 +19,11 @@ def dl_types() -> bytes:
     dtypes = [np.dtype(letter) for letter in np.typecodes["All"]]
     table = ffi.new("DLDataType[]", 1 + max(dtype.num for dtype in dtypes))
     for dtype in dtypes:
-        if dtype.char in "?efdFD" + np.typecodes["AllInteger"]:
-            table[dtype.num] = vars(DataType(dtype))
+        try:
+            fields = vars(DataType(dtype))
+        except TypeError:
+            continue
+        table[dtype.num] = fields
     return bytes(ffi.buffer(table))
 
 

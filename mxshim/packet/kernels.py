@@ -55,9 +55,9 @@ class Kernel(_fastcall.Kernel):
     def _program(
         self, keywords: tuple[str, ...] | None, scalar_bits: int, item_size: int, count: int
     ) -> Program:
-        key = (keywords, scalar_bits, item_size, count)
+        names = tuple([name for name in keywords if name != "out"]) if keywords else ()
+        key = (names, scalar_bits, item_size, count)
         if (program := self._programs.get(key)) is None:
-            names = tuple(name for name in keywords or () if name != "out")
             if (graph := self._graphs.get((count, names))) is None:
                 graph = self._graphs[count, names] = trace(
                     self._function, count - len(names), names

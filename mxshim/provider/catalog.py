@@ -14,10 +14,10 @@ from mxshim.provider.kernel import Kernel
 _FLAG_BITS, _FOLLOWS_NAME = 2, 2
 
 _definitions: list[Definition] = []
-_latest: dict[str, int] = {}
-# By name: an MXShimRegistration, then the memory that it points into. Hosts keep those pointers.
-_listed: dict[str, tuple[Any, ...]] = {}
-_retired: list[tuple[Any, ...]] = []
+# For each of those: an MXShimRegistration, then the memory that it points into. Hosts keep those
+# pointers, so none is ever dropped.
+_descriptions: list[tuple[Any, ...]] = []
+_latest: dict[str, int] = {}  # the list that hosts see: each name, and its definition's number
 _CPU = ffi.new("char[]", b"cpu")
 _DEVICES = ffi.new("char *[]", [_CPU])
 
@@ -25,21 +25,18 @@ _DEVICES = ffi.new("char *[]", [_CPU])
 def add(definition: Definition) -> int:
     """List `definition`, in place of any other with its name, and return its index."""
     _definitions.append(definition)
-    name = definition.name
-    _latest[name] = len(_definitions)
-    if name in _listed:
-        _retired.append(_listed[name])
-    _listed[name] = _describe(definition, len(_definitions) << _FLAG_BITS | _FOLLOWS_NAME)
+    _descriptions.append(_describe(definition, len(_definitions) << _FLAG_BITS | _FOLLOWS_NAME))
+    _latest[definition.name] = len(_definitions)
     stateless_kernel.cache_clear()
-    return list(_listed).index(name)
+    return list(_latest).index(definition.name)
 
 
 def count() -> int:
-    return len(_listed)
+    return len(_latest)
 
 
 def registration(index: int) -> Any:
-    return list(_listed.values())[index][0]
+    return _descriptions[list(_latest.values())[index] - 1][0]
 
 
 def pinned(token: Any) -> Any:
