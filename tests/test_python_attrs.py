@@ -108,6 +108,17 @@ def test_random_literals_round_trip():
         assert repr(receive(value=each)) == repr(each)
 
 
+def test_calls_of_a_function_do_not_share_a_mutable_value():
+    def grow(*arrays, taps: list[int]):
+        taps.append(0)
+        return arrays[0] * len(taps)
+
+    op = mxshim.register(grow, num_inputs=1, backward=grow)
+    for _ in range(3):
+        y, pullback = op.vjp([1], taps=[7])
+        assert (y, *pullback([1])) == (2, 2)
+
+
 def test_states_do_not_share_a_mutable_value():
     receive = receiver(list[int])
     receive(value=[1]).append(2)

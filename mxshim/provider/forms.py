@@ -1,5 +1,6 @@
 """The two forms of a Python operator: a StatefulOp subclass, and a plain function."""
 
+import copy
 import functools
 import inspect
 import itertools
@@ -61,7 +62,13 @@ class FunctionDefinition(Definition):
         self._backward = taking_its_attributes(options.get("backward"))
 
     def _methods(self, given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any]:
-        function = functools.partial(self._forward, **given) if given else self._forward
+        def with_own_values(*arrays: Any) -> Any:
+            return self._forward(*arrays, **copy.deepcopy(given))
+
+        # This kernel serves every call with these attributes, and none may see another's changes.
+        function: Callable[..., Any] = with_own_values
+        if settings.reusable:
+            function = functools.partial(self._forward, **given) if given else self._forward
 
         def forward(inputs: list[Array], outputs: list[Array]) -> Any:
             result = function(*inputs)
@@ -75,9 +82,12 @@ class FunctionDefinition(Definition):
         def backward(*lists: list[Array]) -> Any:
             if not self.has_backward:
                 raise OpError(f"{self.name} is forward-only: register it with backward=")
+            attrs = settings.complete
+            if not settings.reusable:
+                attrs = {**attrs, **copy.deepcopy(given)}
             if self._takes_lists:
-                return self._backward(settings.complete, *lists)
-            result = self._backward(settings.complete, *lists[0], *lists[1], *lists[2])
+                return self._backward(attrs, *lists)
+            result = self._backward(attrs, *lists[0], *lists[1], *lists[2])
             if result is None:
                 raise TypeError(f"{self.name}: its backward returned None, not the gradients")
             return result
