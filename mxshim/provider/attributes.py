@@ -88,7 +88,8 @@ def taking_its_attributes(hook: Any) -> Callable[..., Any]:
     parameters = inspect.signature(hook).parameters
     if any(each.kind is Parameter.VAR_KEYWORD for each in parameters.values()):
         return lambda attrs, *args: hook(*args, **attrs)
-    names = list(parameters)
+    positional = [name for name, each in parameters.items() if each.kind < Parameter.VAR_POSITIONAL]
+    keyword = [name for name, each in parameters.items() if each.kind is Parameter.KEYWORD_ONLY]
     return lambda attrs, *args: hook(
-        *args, **{name: attrs[name] for name in names[len(args) :] if name in attrs}
+        *args, **{name: attrs[name] for name in positional[len(args) :] + keyword if name in attrs}
     )
