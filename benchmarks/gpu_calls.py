@@ -1,9 +1,9 @@
 """Launching one CUDA kernel through mxshim, through torch.library, and with nothing around it."""
 
 import ctypes
+import importlib.util
 from pathlib import Path
 
-import cupy
 import torch
 from report import measure
 from timing import Bench
@@ -14,7 +14,6 @@ import mxshim.torch
 DATA = """
 a, b, y = (torch.rand({size}, device="cuda") for _ in range(3))
 u, v = a.clone().requires_grad_(), b.clone().requires_grad_()
-cupy_a, cupy_b = cupy.from_dlpack(a), cupy.from_dlpack(b)
 state = lib.stateful_add.create_state(a, b)
 arguments = (0, a.data_ptr(), b.data_ptr(), y.data_ptr(), len(a))
 """
@@ -24,7 +23,7 @@ ROWS = {
         "add": {"mxshim": "lib.add(a, b)", **PEERS},
         "add, `zero_outputs=False`": {"mxshim": "unzeroed.add(a, b)", **PEERS},
         "through `mxshim.torch.wrap`": {"mxshim": "wrapped(a, b)", **PEERS},
-        "on CuPy arrays": {"mxshim": "lib.add(cupy_a, cupy_b)", **PEERS},
+        "into `out=`": {"mxshim": "lib.add(a, b, out=y)", "custom_op": "custom_add_into(a, b, y)"},
         "with a workspace": {
             "mxshim": "lib.add_with_workspace(a, b)",
             "custom_op": "custom_add_with_workspace(a, b)",
@@ -40,6 +39,9 @@ ROWS = {
         "add, `zero_outputs=False`": {"mxshim": "unzeroed.add(a, b)", **PEERS},
     },
 }
+if importlib.util.find_spec("cupy"):
+    DATA += "import cupy; cupy_a, cupy_b = cupy.from_dlpack(a), cupy.from_dlpack(b)"
+    ROWS[16]["on CuPy arrays"] = {"mxshim": "lib.add(cupy_a, cupy_b)", **PEERS}
 
 
 def custom_ops(launch):
@@ -54,11 +56,14 @@ def custom_ops(launch):
         _workspace = a.new_empty(1024)
         return add(a, b)
 
+    def add_into(a: torch.Tensor, b: torch.Tensor, y: torch.Tensor) -> None:
+        launch(stream_of(0), a.data_ptr(), b.data_ptr(), y.data_ptr(), a.numel())
+
     ops = {
         f"custom_{each.__name__}": torch.library.custom_op(
-            f"benchmark::{each.__name__}", each, mutates_args=(), device_types="cuda"
+            f"benchmark::{each.__name__}", each, mutates_args=written, device_types="cuda"
         )
-        for each in (add, add_with_workspace)
+        for each, written in [(add, ()), (add_with_workspace, ()), (add_into, ("y",))]
     }
     ops["custom_add"].register_autograd(lambda _, gradient: (gradient.clone(), gradient.clone()))
     return ops
@@ -70,7 +75,6 @@ def run(folder):
     launch.argtypes, launch.restype = [*[ctypes.c_void_p] * 4, ctypes.c_int64], None
     bench = Bench(
         torch=torch,
-        cupy=cupy,
         finish=torch.cuda.synchronize,
         lib=lib,
         unzeroed=mxshim.load(path, zero_outputs=False),

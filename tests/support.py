@@ -110,7 +110,7 @@ def build_cached(cache, source, **options):
     """Build a test library, or reuse the one that the same sources and builder gave before."""
     inputs = [source, OPS / "common.h", Path(sdk.__file__).with_name("compiler.py")]
     inputs += sorted(Path(mxshim.get_include()).rglob("*.h"))
-    recipe = repr((options, os.environ.get("CXX"))).encode()
+    recipe = repr((options, os.environ.get("CXX"), os.environ.get("NVCC"))).encode()
     digest = hashlib.sha256(recipe + b"".join(path.read_bytes() for path in inputs)).hexdigest()
     path = cache.mkdir("libraries") / digest[:16] / f"lib{source.stem}.so"
     return path if path.exists() else mxshim.build([source], path, **options)

@@ -19,6 +19,7 @@ torch = pytest.importorskip("torch")
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
+    pytest.mark.filterwarnings("ignore:The .grad attribute"),  # opcheck's own, in PyTorch 2.14
 ]
 LONG = 0.4  # seconds of a spinning kernel, which the host must get well ahead of
 
@@ -79,7 +80,7 @@ def test_any_layout(ops, wrap):
 
 
 def test_cupy(ops, wrap):
-    import cupy
+    cupy = pytest.importorskip("cupy")
 
     a, b = cupy.random.rand(50, 40, dtype="f4"), cupy.random.rand(40, 50, dtype="f4")
     ops.product(a, b.T), ops.reverse(a[::-1])
@@ -96,7 +97,7 @@ def test_cupy(ops, wrap):
 
 
 def test_cupy_streams_that_come_and_go(ops, wrap):
-    import cupy
+    cupy = pytest.importorskip("cupy")
 
     inputs, results = [cupy.arange(1000, dtype="f4") + i for i in range(8)], []
     cupy.cuda.Device().synchronize()

@@ -7,6 +7,7 @@
 #define EACH_THREAD(i, size) \
   for (int64_t i = blockIdx.x * 256 + threadIdx.x; i < (size); i += 128 * 256)
 
+#ifdef __CUDACC__
 __device__ uint64_t nanoseconds() {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -18,6 +19,11 @@ __global__ void spin(double seconds) {
 static void spin_if_asked(const Attrs &attrs, const OpResource &res) {
   if (attrs.count("spin")) spin<<<1, 1, 0, STREAM>>>(number(attrs, "spin", 0));
 }
+#else
+static void spin_if_asked(const Attrs &attrs, const OpResource &res) {
+  simulator_launch(STREAM, 1, number(attrs, "spin", 0), [] {});
+}
+#endif
 
 // y += factor * a * b, so that it needs zeroed outputs. A null `b` is one.
 __global__ void add_product(float *y, float factor, const float *a, const float *b, int64_t size) {

@@ -1,0 +1,133 @@
+// As much of libcudart as PyTorch and the test operators call. Preloading puts it before NVIDIA's.
+#include <cuda_runtime_api.h>
+
+#include <cstring>
+#include <string>
+#include <utility>
+
+#include "model.h"
+
+static thread_local cudaError_t last_error;
+
+template <class Body>
+static cudaError_t runtime(Body &&body) {
+  if (context_stack.empty()) context_stack.push_back(gpu.contexts);
+  const auto error = cudaError_t(body());
+  return error && error != cudaErrorNotReady ? last_error = error : error;
+}
+#define DRIVER(call) runtime([&] { return call; })
+#define ENTRY(...) DRIVER(entry([&] { __VA_ARGS__; }))
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+cudaError_t cudaPeekAtLastError() { return last_error; }
+const char *cudaGetErrorString(cudaError_t error) {
+  const char *text;
+  return cuGetErrorString(CUresult(error), &text), text;
+}
+cudaError_t cudaDriverGetVersion(int *version) { return DRIVER(cuDriverGetVersion(version)); }
+cudaError_t cudaRuntimeGetVersion(int *version) { return cudaDriverGetVersion(version); }
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
+                                             unsigned long long flags,
+                                             cudaDriverEntryPointQueryResult *status) {
+  return cudaError_t(cuGetProcAddress(name, function, version, flags,
+                                      reinterpret_cast<CUdriverProcAddressQueryResult *>(status)));
+}
+
+cudaError_t cudaGetDeviceCount(int *count) { return *count = kDevices, cudaSuccess; }
+cudaError_t cudaGetDevice(int *device) { return *device = gpu.device(), cudaSuccess; }
+cudaError_t cudaSetDevice(int device) { return ENTRY(context_stack.back() = gpu.contexts + device); }
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+  *properties = {"A simulated GPU"};
+  properties->major = 9, properties->multiProcessorCount = 1, properties->warpSize = 32;
+  properties->maxThreadsPerBlock = properties->maxThreadsPerMultiProcessor = 1024;
+  properties->totalGlobalMem = size_t{8} << 30;
+  return cudaSuccess;
+}
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+  return ENTRY(*free = *total = size_t{8} << 30);
+}
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+  return ENTRY(*least = 0, *greatest = -1);
+}
+cudaError_t cudaDeviceSynchronize() { return DRIVER(cuCtxSynchronize()); }
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int) {
+  return DRIVER(cuStreamCreate(stream, flags));
+}
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return DRIVER(cuStreamQuery(stream)); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return DRIVER(cuStreamSynchronize(stream)); }
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  return DRIVER(cuStreamWaitEvent(stream, event, flags));
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
+  return DRIVER(cuEventCreate(event, flags));
+}
+cudaError_t cudaEventCreate(cudaEvent_t *event) { return cudaEventCreateWithFlags(event, 0); }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return DRIVER(cuEventDestroy(event)); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return DRIVER(cuEventQuery(event)); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return DRIVER(cuEventSynchronize(event)); }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return DRIVER(cuEventRecord(event, stream));
+}
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+  return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaMalloc(void **address, size_t size) { return ENTRY(*address = gpu.allocate(size)); }
+cudaError_t cudaFree(void *address) { return address ? cudaDeviceSynchronize() : ENTRY(); }
+cudaError_t cudaMemsetAsync(void *address, int value, size_t size, cudaStream_t stream) {
+  return DRIVER(cuMemsetD8Async(CUdeviceptr(address), value, size, stream));
+}
+cudaError_t cudaMemset(void *address, int value, size_t size) {
+  return cudaMemsetAsync(address, value, size, nullptr);
+}
+cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, cudaMemcpyKind,
+                            cudaStream_t stream) {
+  return ENTRY(require(!size || (gpu.owns(target) && gpu.owns(source)), CUDA_ERROR_INVALID_VALUE),
+               gpu.submit(stream, {[=] { std::memcpy(target, source, size); }}));
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode) {
+  return DRIVER(cuThreadExchangeStreamCaptureMode(reinterpret_cast<CUstreamCaptureMode *>(mode)));
+}
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+  return ENTRY(gpu.stream(stream)->capture = new CUgraph_st, gpu.captures++);
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+  return ENTRY(*graph = std::exchange(gpu.stream(stream)->capture, nullptr), gpu.captures--);
+}
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus *status,
+                                     unsigned long long *id, cudaGraph_t *graph,
+                                     const cudaGraphNode_t **, const cudaGraphEdgeData **, size_t *) {
+  return ENTRY({
+    const CUgraph capture = gpu.stream(stream)->capture;
+    *status = cudaStreamCaptureStatus(capture != nullptr);
+    if (id) *id = uintptr_t(capture);
+    if (graph) *graph = capture;
+  });
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status) {
+  return cudaStreamGetCaptureInfo(stream, status);
+}
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *, size_t *count) {
+  return ENTRY(*count = graph->size());
+}
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *runnable, cudaGraph_t graph,
+                                          unsigned long long) {
+  return ENTRY(*runnable = reinterpret_cast<cudaGraphExec_t>(graph));
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
+  return ENTRY(for (Work &work : *reinterpret_cast<CUgraph>(runnable)) gpu.submit(stream, work));
+}
+cudaError_t cudaGraphDestroy(cudaGraph_t) { return cudaSuccess; }
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) { return cudaSuccess; }
+
+// For kernels.h and aten.py.
+void simulator_launch(cudaStream_t stream, int threads, double seconds, std::function<void()> run) {
+  ENTRY(require(threads <= 1024, CUDA_ERROR_INVALID_VALUE),
+        gpu.submit(stream, {std::move(run), seconds}));
+}
+extern "C" cudaError_t simulator_call(cudaStream_t stream, void (*function)(size_t), size_t number) {
+  return ENTRY(gpu.submit(stream, {[=] { function(number); }}));
+}
