@@ -5,6 +5,7 @@ A TypeError's text goes on from the array's role, as in "input 0 " + "is sparse"
 """
 
 import functools
+import math
 import operator
 import sys
 from collections.abc import Callable
@@ -34,6 +35,7 @@ class Kind:
     """The arrays of any library that speaks DLPack, on the CPU."""
 
     alignment = 1  # below which `adopt` would copy
+    hooks: tuple[Callable[..., object] | None, ...] = ()  # a Shortcut's, if C can read its arrays
 
     def __init__(self, name: str, from_dlpack: Callable[[Array], Any]) -> None:
         self.name = name
@@ -101,15 +103,29 @@ class Jax(Kind):
 
 
 class GpuKind(Kind):
-    """Arrays that may be on a CUDA device. What makes one expects that device to be current."""
+    """Arrays that may be on a CUDA device."""
 
     array_type: type
     stream: Callable[[int], int]  # the handle of a device's current stream
     address: Callable[[Any], int]
-    is_contiguous: Callable[[Any], bool]
+    # In the framework's own terms: PyTorch's current device is not always CUDA's.
+    current_device: Callable[[], int]
+    device_scope: Callable[[int], Any]
+
+    def empty(self, spec: Spec) -> Callable[[], Any]:
+        """Return what allocates on the current device and its current stream."""
+        raise NotImplementedError
 
     def allocator(self, spec: Spec, gpu: int) -> Callable[[], Any]:
-        raise NotImplementedError
+        empty, current_device, scope = self.empty(spec), self.current_device, self.device_scope
+
+        def allocate() -> Any:
+            if current_device() == gpu:
+                return empty()
+            with scope(gpu):
+                return empty()
+
+        return allocate
 
     def block(self, size: int, gpu: int) -> Any:
         """Return bytes that can be written to in any later call."""
@@ -123,7 +139,10 @@ class CuPy(GpuKind):
         self.array_type = cupy.ndarray
         self.stream = lambda gpu: cupy.cuda.get_current_stream(gpu).ptr
         self.address = operator.attrgetter("data.ptr")
-        self.is_contiguous = operator.attrgetter("flags.c_contiguous")
+        self.current_device, self.device_scope = cupy.cuda.runtime.getDevice, cupy.cuda.Device
+        facts = ("data.ptr", "data.device_id", "dtype", "shape", "flags.c_contiguous")
+        _fastcall.exchange(cupy.ndarray, operator.attrgetter(*facts))
+        self.hooks = (None,) * 4
 
     def describe(self, value: Any) -> tuple[Spec, int | None]:
         if not value.dtype.isnative:
@@ -138,7 +157,7 @@ class CuPy(GpuKind):
         with value.device:
             return value.astype(dtype)
 
-    def allocator(self, spec: Spec, gpu: int) -> Callable[[], Any]:
+    def empty(self, spec: Spec) -> Callable[[], Any]:
         return functools.partial(self._cupy.empty, *spec)
 
 
@@ -149,14 +168,17 @@ class Torch(GpuKind):
         self.dtypes = {dtype: getattr(torch, dtype.name) for dtype in DTYPE_OF_CODE.values()}
         self._numpy_dtypes = {theirs: ours for ours, theirs in self.dtypes.items()}
         self.array_type = torch.Tensor
-        self.stream = getattr(torch._C, "_cuda_getCurrentRawStream", int)  # in CUDA builds
+        # Only CUDA builds have these two.
+        self.stream = getattr(torch._C, "_cuda_getCurrentRawStream", int)
+        self.current_device = getattr(torch._C, "_cuda_getDevice", int)
+        self.device_scope = torch.cuda.device
         self.address = torch.Tensor.data_ptr
-        self.is_contiguous = torch.Tensor.is_contiguous
         self.plain_types = (torch.Tensor, torch.nn.Parameter)
         self._has_table = all(map(_fastcall.exchange, self.plain_types))  # from PyTorch 2.11
-        # What a Shortcut asks, to tell the tensors that `readable` would pass as they are.
+        self._wrote = torch._C._increment_version
+        # The first three tell the tensors that `readable` would pass as they are.
         requires_grad = operator.attrgetter("requires_grad")
-        self.tests = (torch.Tensor.is_neg, requires_grad, torch.is_grad_enabled)
+        self.hooks = (torch.Tensor.is_neg, requires_grad, torch.is_grad_enabled, self._wrote)
 
     def dtype_of(self, value: Any) -> DType:
         if value.layout is not self._torch.strided or value.is_nested:
@@ -206,12 +228,14 @@ class Torch(GpuKind):
         return value.to(self.dtypes[dtype])
 
     def wrote(self, value: Any) -> None:
-        self._torch.autograd.graph.increment_version(value)
+        self._wrote((value,))
 
-    def allocator(self, spec: Spec, gpu: int) -> Callable[[], Any]:
-        torch, (shape, dtype) = self._torch, spec
-        device = torch.device("cuda", gpu)
-        return functools.partial(torch.empty, shape, dtype=self.dtypes[dtype], device=device)
+    def empty(self, spec: Spec) -> Callable[[], Any]:
+        shape, dtype = spec
+        strides = tuple(math.prod(n or 1 for n in shape[axis + 1 :]) for axis in range(len(shape)))
+        # What inductor's code calls. It skips the dispatcher, which is most of torch.empty's time.
+        empty = self._torch._C._dynamo.guards._empty_strided_cuda
+        return functools.partial(empty, shape, strides, self.dtypes[dtype])
 
     def block(self, size: int, gpu: int) -> Any:
         if not self._torch.is_inference_mode_enabled():

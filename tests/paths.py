@@ -171,7 +171,10 @@ def tensors(libraries):
     x, tracked = torch.tensor(X), torch.tensor(X, requires_grad=True)
     closed = lib.accumulate.create_state(x)
     closed.close()
-    return [lib, faulty, x, tracked, closed], {
+    out = x.clone()
+    return [lib, faulty, x, tracked, closed, out], {
+        "out": lambda: gives(4, lib.add(x, x, out=out)),
+        "failure with out": lambda: raises(mxshim.OpError, faulty.stateless, x, out=out, **FAIL),
         "hit": lambda: gives(4, lib.add(x, x)),
         "miss": lambda: gives(2, cold(lib.same)(x)),
         "two outputs": lambda: gives(2, *lib.same(x, outputs=2)),

@@ -47,6 +47,9 @@ class Driver:
         self._tails, self._ids, self._launches = {}, {}, []
         self._handles = itertools.count(1000)
         self._thread = threading.local()
+        self.refused = None  # the name of one of these that is to fail
+        methods = (self._push, self._pop, self._is_capturing, self._get_id, self._memset)
+        self._for_c = [self._callback(each) for each in methods]
 
     # For tests. Stream n belongs to device n // 10, but for 0, which every device has.
 
@@ -119,12 +122,11 @@ class Driver:
             if device == self.entered[-1]:
                 work.finish()
 
-    def stream_id(self, stream):
-        self.require(stream not in self.capturing, "a query during capture")
-        return self._ids.setdefault(stream, next(self._handles))
+    def table(self, device):
+        return (device, *(ctypes.cast(each, ctypes.c_void_p).value for each in self._for_c))
 
-    def is_capturing(self, stream):
-        return stream in self.capturing
+    def error(self, what, code):
+        return CudaError(f"{what} failed: pretended error {code}")
 
     def create_event(self, timing):
         handle = next(self._handles)
@@ -160,15 +162,39 @@ class Driver:
         self.require(self.broken or self.query_event(event), "an event is destroyed too early")
         self.events.pop(event, None)
 
-    def zero(self, address, size, stream):
-        self.log.append(("zero", stream))
-        self.submit(stream)
-        ctypes.memset(address, 0, size)
-
     def upload(self, data, address):
         address = address or next(self._handles)
         self.uploads[address] = (self.entered[-1], data)
         return address
+
+    # What `table` gives to C.
+
+    def _push(self, device):
+        self.enter(device)
+
+    def _pop(self, _):
+        self.leave()
+
+    def _is_capturing(self, stream, status):
+        ctypes.c_int.from_address(status).value = stream in self.capturing
+
+    def _get_id(self, stream, number):
+        self.require(stream not in self.capturing, "a query during capture")
+        ctypes.c_uint64.from_address(number).value = self._ids.setdefault(
+            stream, next(self._handles)
+        )
+
+    def _memset(self, address, value, size, stream):
+        self.log.append(("zero", stream))
+        self.submit(stream)
+        ctypes.memset(address, value, size)
+
+    def _callback(self, method):
+        @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * (method.__code__.co_argcount - 1))
+        def call(*arguments):
+            return 7 if method.__name__ == self.refused else method(*arguments) or 0
+
+        return call
 
     def attach(self, path):
         """Hear from the kernels of tests/ops/pretend_gpu.cc."""
@@ -206,7 +232,7 @@ def pretend_cupy(driver):
 
         def __init__(self, host, device=0):
             self.host, self.device = host, Device(device)
-            self.data = types.SimpleNamespace(ptr=host.ctypes.data)
+            self.data = types.SimpleNamespace(ptr=host.ctypes.data, device_id=device)
 
         def __dlpack_device__(self):
             return 2, int(self.device)
@@ -243,11 +269,15 @@ def pretend_cupy(driver):
         if dtype == np.uint8:  # which only mxshim's own blocks are
             cupy.blocks.append(host.ctypes.data)
             weakref.finalize(memory, freed, host.ctypes.data, set(driver.running(host.ctypes.data)))
-        return ndarray(host, driver.entered[-1])
+        return ndarray(host, current_device())
+
+    def current_device():
+        return driver.entered[-1] if driver.entered else 0
 
     def get_current_stream(device):
         return types.SimpleNamespace(ptr=cupy.stream)
 
     cupy.ndarray, cupy.empty, cupy.from_dlpack = ndarray, empty, None
-    cupy.cuda = types.SimpleNamespace(get_current_stream=get_current_stream)
+    cupy.cuda = types.SimpleNamespace(get_current_stream=get_current_stream, Device=Device)
+    cupy.cuda.runtime = types.SimpleNamespace(getDevice=current_device)
     return cupy

@@ -177,6 +177,46 @@ def test_a_call_runs_on_the_current_stream_and_waits_for_nothing(ops, driver, cu
     assert driver.log == [("zero", stream), ("launch", stream)]
 
 
+def test_a_repeated_call_needs_no_planning(ops, cupy, monkeypatch):
+    x, out = cupy.ndarray(X.copy()), cupy.ndarray(X.copy())
+    ops.twice(x, out=out), ops.twice(x), ops.twice(x, out=out)
+    monkeypatch.setattr(mxshim.host.routes, "forward", None)
+    monkeypatch.setattr(mxshim.host.gpu.Launcher, "unfit", None)
+    assert ops.twice(x, out=out) is out and ops.twice(out).host.tolist() == [4, 8, 12, 16]
+
+
+def test_a_plan_serves_only_its_own_arrays(ops, cupy):
+    ops.twice(cupy.ndarray(X))
+    assert ops.twice(cupy.ndarray(X, 1)).device == 1
+    assert ops.twice(cupy.ndarray(X.reshape(2, 2))).shape == (2, 2)
+    for dtype in ("i4", "u4", "f8", ">f4", "c8", "M8[s]"):
+        with pytest.raises(TypeError, match="input 0"):
+            ops.twice(cupy.ndarray(X.astype(dtype)))
+
+
+def test_a_refused_call_leaves_out_as_it_was(ops, cupy):
+    x, out = cupy.ndarray(X), cupy.ndarray(X.copy())
+    with ops.count.create_state(x) as state:
+        state(x, out=out)
+    with pytest.raises(ValueError, match="closed"):
+        state(x, out=out)
+    assert_array_equal(out.host, X)
+
+
+@pytest.mark.parametrize("function", ["_push", "_is_capturing", "_get_id", "_memset"])
+def test_no_kernel_runs_after_the_driver_fails(ops, driver, cupy, function):
+    cupy.stream, x = 1, cupy.ndarray(X)
+    with ops.count.create_state(x) as state:
+        for call in (ops.twice, state):
+            first, driver.refused = call(x), function
+            del driver.log[:]
+            with pytest.raises(CudaError, match=r"\[4\]\) failed in forward: .* pretended error 7"):
+                call(x)
+            assert ("launch", 1) not in driver.log and not driver.entered
+            driver.refused = None
+            assert call(x).host[0] == 2 and first.shape == X.shape
+
+
 def test_zeroing_can_be_turned_off(ops, driver, cupy):
     out = cupy.ndarray(X.copy())
     assert mxshim.load(ops.path, zero_outputs=False).twice(cupy.ndarray(X), out=out) is out
@@ -185,10 +225,11 @@ def test_zeroing_can_be_turned_off(ops, driver, cupy):
 
 @pytest.mark.parametrize("form", [lambda x: np.repeat(x, 2)[::2], misaligned, np.copy])
 def test_arrays_in_any_layout(ops, cupy, form):
-    x, out = cupy.ndarray(form(X)), cupy.ndarray(form(X))
-    assert ops.twice(x, out=out) is out and ops.twice(x, out=x) is x
-    assert ops.add_in_place(x, out) == ()
-    assert (out.host.tolist(), x.host.tolist()) == ([2, 4, 6, 8], [4, 8, 12, 16])
+    for _ in range(2):  # the second time, C is the first to see them
+        x, out = cupy.ndarray(form(X)), cupy.ndarray(form(X))
+        assert ops.twice(x, out=out) is out and ops.twice(x, out=x) is x
+        assert ops.add_in_place(x, out) == ()
+        assert (out.host.tolist(), x.host.tolist()) == ([2, 4, 6, 8], [4, 8, 12, 16])
 
 
 @pytest.mark.parametrize("alignment", [16, 4096])

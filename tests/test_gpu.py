@@ -9,11 +9,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import paths
 import pytest
 from support import OPS, ROOT, alive, cuda_library, run_python
+from test_references import drifting
 
 import mxshim
 import mxshim.cuda
+from mxshim.cuda import lanes
 
 torch = pytest.importorskip("torch")
 pytestmark = [
@@ -94,6 +97,23 @@ def test_cupy(ops, wrap):
         assert (da == a * b.T).all() and (db == a * a).all()
         with ops.accumulate.create_state(a[0]) as state:
             assert (state(a[0]) + a[1] == state(a[1])).all()
+
+
+def test_streams_that_come_and_go(ops, wrap):
+    from cuda.bindings import driver
+
+    x, results = torch.ones(1000, device="cuda"), []
+    outs = [torch.empty_like(x) for _ in range(8)]
+    with ops.accumulate.create_state(x, spin=0.02) as state:
+        torch.cuda.synchronize()
+        for index, out in enumerate(outs):
+            _, stream = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
+                ops.product(x, x, out=out, spin=0.02 * (8 - index))
+                results.append(state(x, out=out))
+            driver.cuStreamDestroy(stream)
+    torch.cuda.synchronize()
+    assert [each.unique().item() for each in results] == list(range(1, 9))
 
 
 def test_cupy_streams_that_come_and_go(ops, wrap):
@@ -270,6 +290,55 @@ def test_mistakes_are_named(ops, wrap, lib):
         lib.same(x)
     with pytest.raises(TypeError, match="requires grad"):
         ops.reverse(x.requires_grad_())
+
+
+def test_a_second_device(ops):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    # In a new process, as PyTorch only pretends to be on a device that it has not yet used.
+    code = """
+        import torch, mxshim, mxshim.torch
+        ops, x = mxshim.load(sys.argv[1]), torch.arange(8.0, device="cuda:1")
+        module, tracked = mxshim.torch.OpModule(ops.accumulate), x.clone().requires_grad_()
+        for calls in (1, 2, 3):
+            results = ops.product(x, x), ops.reverse(x[::2]), module(tracked)
+            for y, expected in zip(results, (x * x, x[::2].flip(0), calls * x)):
+                assert y.device == x.device and torch.equal(y, expected)
+            assert torch.cuda.current_device() == 0
+            assert torch._C._cuda_hasPrimaryContext(0) == (calls == 3)
+            if calls == 2:
+                assert ops.reverse(torch.arange(2.0, device="cuda")).tolist() == [1, 0]
+        assert torch.autograd.grad(results[2].sum(), tracked)[0].eq(3).all()
+    """
+    assert run_python(code, ops.path).stderr == ""
+    with pytest.raises(ValueError, match="0 is on cuda:0 and input 1 is on cuda:1"):
+        ops.product(random(4), random(4).to("cuda:1"))
+
+
+@pytest.mark.usefixtures("collections_on_request")
+def test_no_path_gains_or_loses_a_reference(ops, wrap):
+    x, out, side = random(8), random(8), torch.cuda.Stream()
+    state, closed = ops.accumulate.create_state(x), ops.accumulate.create_state(x)
+    closed(x), closed.close()
+    calls = {
+        "hit": lambda: ops.product(x, x),
+        "out": lambda: ops.product(x, x, out=out),
+        "no outputs": lambda: ops.add_in_place(out, x),
+        "workspace": lambda: ops.reverse(x),
+        "state": lambda: state(x),
+        "new state": lambda: ops.accumulate(x),
+        "closed": lambda: paths.raises(ValueError, closed, x),
+        "refused launch": lambda: paths.raises(mxshim.OpError, ops.misfire, x, threads=4096),
+        "refused request": lambda: paths.raises(mxshim.OpError, ops.reverse, x, bytes=-1),
+    }
+    for name, call in calls.items():
+
+        def path(call=call):
+            with torch.cuda.stream(side):
+                call()
+            mxshim.cuda.synchronize()
+
+        assert drifting(path, [ops, x, out, state, closed, lanes._devices]) == [], name
 
 
 def test_a_crashed_kernel_is_an_error_and_exit_is_clean(ops):

@@ -98,6 +98,23 @@ def test_writes_bump_the_version(lib, way, form):
         assert out._version > versions[0] and target._version > versions[1]
 
 
+@pytest.mark.parametrize("shift", [-8, -4, 0, 4, 8])
+def test_out_may_overlap_an_input(lib, shift):
+    for _ in range(2):  # the second time, C is the first to see them
+        memory = torch.arange(24.0)
+        x, out = memory[8:16], memory[8 + shift : 16 + shift]
+        expected = x.flip(0)
+        assert lib.reverse(x, out=out) is out and torch.equal(out, expected)
+
+
+def test_a_failed_call_bumps_the_version_of_what_it_zeroed(faulty):
+    out = BASE.clone()
+    for version in (1, 2):
+        with pytest.raises(mxshim.OpError):
+            faulty.stateless(BASE, out=out, at="forward", how="std")
+        assert out._version == version and not out.any()
+
+
 def test_a_tensor_that_requires_grad_is_never_silently_detached(lib):
     x = leaf(3)
     lib.same(x.detach()), lib.add(BASE, BASE, out=BASE.clone())

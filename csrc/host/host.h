@@ -115,6 +115,8 @@ typedef struct MXShimExtras {
   int64_t *sparse;
   /* Gets the first look at each request for memory. MXSHIM_NOT_OFFERED leaves it to the host. */
   int (*allocate)(struct MXShimExtras *self, int service, const int *numbers, void **pointers);
+  /* NULL if memset will do. Otherwise it returns nonzero to fail the call. */
+  int (*zero)(struct MXShimExtras *self, void *data, size_t size);
 } MXShimExtras;
 
 typedef struct {

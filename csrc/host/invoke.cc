@@ -74,7 +74,8 @@ int compute(const Plan &plan, void *instance, const MXShimCall &call) {
   };
   return workspace.explain(guarded(plan.host, [&] {
     for (int i = 0; call.to_zero && i < out; i++) {
-      std::memset(call.data[in + i], 0, call.to_zero[i]);
+      if (!extras.zero) std::memset(call.data[in + i], 0, call.to_zero[i]);
+      else if (extras.zero(call.extras, call.data[in + i], call.to_zero[i])) return 0;
     }
     const MXShimEntries &entries = plan.host.library->entries;
     if (plan.mode == MXSHIM_STATELESS) {

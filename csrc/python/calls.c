@@ -13,6 +13,22 @@ PyObject *tuple_of(PyObject *const *items, Py_ssize_t count) {
   return tuple;
 }
 
+PyObject *result_of(PyObject *const *outputs, int count, bool ok) {
+  if (ok && count == 1) return outputs[0];
+  PyObject *result = ok ? tuple_of(outputs, count) : NULL;
+  while (count) Py_DECREF(outputs[--count]);
+  return result;
+}
+
+bool call_finally(PyObject *function, PyObject *const *args, size_t count) {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyObject *result = PyObject_Vectorcall(function, args, count, NULL);
+  Py_XDECREF(result);
+  if (type) PyErr_Restore(type, value, traceback);
+  return result && !type;
+}
+
 PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last,
                               PyObject *const *args, Py_ssize_t num_positional,
                               PyObject *keywords) {

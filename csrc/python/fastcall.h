@@ -18,7 +18,7 @@
 
 extern const MXShimApi *api;
 extern PyTypeObject OwnerType, PlanType, DispatcherType, NamespaceType, ProgramType, KernelType,
-    FunctionType, ShortcutType;
+    FunctionType, ShortcutType, LaunchType;
 
 /* MXSHIM_PASS_GATE, for this module, which reaches the gate through `api`. */
 static inline void leave_gate(const bool *entered) { api->gate_leave(entered); }
@@ -31,11 +31,21 @@ static inline void forget_failure(void) { api->failure_set((MXShimFailure){0}); 
 PyObject *raise_status(PyObject *subject, int status, int failed_in);
 
 PyObject *tuple_of(PyObject *const *items, Py_ssize_t count);
+/* Takes the references. Gives one output bare, others as a tuple, and NULL unless `ok`. */
+PyObject *result_of(PyObject *const *outputs, int count, bool ok);
+/* Makes the call even if an exception is set, which then stands. True if none is set after it. */
+bool call_finally(PyObject *function, PyObject *const *args, size_t count);
 /* Calls `self.method(args, kwargs)`, with `last` after them unless it is NULL. */
 PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last,
                               PyObject *const *args, Py_ssize_t num_positional, PyObject *keywords);
 PyObject *alloc_vectorcallable(PyTypeObject *type);
 #define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+#define KEEP_FIELD(field) Py_INCREF(self->field = given.field)
+#define DROP_FIELD(field) Py_DECREF(self->field)
+
+static inline bool intern(PyObject **name, const char *text) {
+  return *name || (*name = PyUnicode_InternFromString(text));
+}
 
 /* owner.c */
 typedef struct {
@@ -69,6 +79,11 @@ typedef struct {
   PyObject *out_dtypes; /* a tuple */
   PyObject *mutated;    /* bytes: for each input, whether the kernel writes to it */
 } Plan;
+static inline bool is_written(const Plan *plan, Py_ssize_t index) {
+  return index >= plan->native->num_inputs || PyBytes_AS_STRING(plan->mutated)[index];
+}
+/* Gives MXShimCall's `to_zero`, in `sizes` unless it is NULL. */
+const size_t *bytes_to_zero(const Plan *plan, size_t *sizes);
 /* Numbers the tensors' versions, and makes the call without the GIL. */
 int plan_enter(Plan *plan, Owner *state, MXShimCall *call);
 /* `arrays` is the inputs, then all of the outputs or none. */
@@ -84,6 +99,10 @@ static inline bool is_aligned(PyArrayObject *array, size_t alignment) {
   return ((uintptr_t)PyArray_DATA(array) & (alignment - 1)) == 0;
 }
 
+static inline bool overlap(const void *one, size_t size, const void *other, size_t other_size) {
+  return (uintptr_t)other < (uintptr_t)one + size && (uintptr_t)one < (uintptr_t)other + other_size;
+}
+
 static inline size_t size_in_bytes(PyArray_Descr *dtype, int ndim, const npy_intp *shape) {
   size_t size = PyDataType_ELSIZE(dtype);
   for (int i = 0; i < ndim; i++) size *= shape[i];
@@ -91,13 +110,28 @@ static inline size_t size_in_bytes(PyArray_Descr *dtype, int ndim, const npy_int
 }
 
 /* invoke.c */
+typedef struct Request {
+  MXShimExtras extras;
+  /* Gives a new reference to the address or addresses, or to None to leave it to the host. */
+  PyObject *(*ask)(struct Request *self, int service, const int *numbers);
+  PyObject *type, *value, *traceback; /* of the first request that raised */
+} Request;
+/* `plan_enter`, but if a request's exception stopped the kernel, that is set. */
+int plan_serve(Plan *plan, Owner *state, MXShimCall *call, Request *request);
 PyObject *plan_invoke(PyObject *plan, PyObject *const *args, Py_ssize_t count);
 
+/* launch.c. `data` has the addresses of `arrays`, and room for those of new outputs. */
+PyObject *launch_replay(PyObject *launch, PyObject *state, PyObject *const *arrays, int count,
+                        void **data);
+
 /* exchange.c */
-PyObject *exchange_register(PyObject *module, PyObject *type);
+PyObject *exchange_register(PyObject *module, PyObject *args);
 PyObject *exchange_window(PyObject *module, PyObject *const *args, Py_ssize_t count);
-/* Returns a number above zero for the object's type, or else 0 and no error. */
+/* Returns a number above zero for the object's type, or else 0 and no error. The tensor's shape
+ * is good until the next call. */
 int exchange_read(PyObject *object, DLTensor *tensor);
+/* Makes an output on the CPU, for a type that has a table. */
+PyObject *exchange_new(int type, const MXShimPlan *plan, int output, DLDataType dtype, void **data);
 
 /* sparse.c */
 PyObject *index_faults(PyObject *module, PyObject *args);

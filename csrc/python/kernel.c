@@ -121,7 +121,7 @@ static PyObject *dispatch(PyObject *object, PyObject *const *args, size_t flagge
 
 static PyObject *kernel_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
                             PyObject *Py_UNUSED(kwargs)) {
-  if (!out_keyword && !(out_keyword = PyUnicode_InternFromString("out"))) return NULL;
+  if (!intern(&out_keyword, "out")) return NULL;
   Kernel *self = (Kernel *)alloc_vectorcallable(type);
   if (self) self->vectorcall = dispatch;
   return (PyObject *)self;

@@ -18,7 +18,7 @@ static PyMethodDef functions[] = {
     {"signature", FASTCALL(signature_of) | METH_KEYWORDS, "Give a call's key, or None."},
     {"new_array", array_for_python, METH_VARARGS, "Make an aligned array for a result."},
     {"data_address", data_address, METH_O, "Give the address of an array's first element."},
-    {"exchange", exchange_register, METH_O, "Read this type's objects through its DLPack table."},
+    {"exchange", exchange_register, METH_VARARGS, "Read this type's objects as tensors."},
     {"window", FASTCALL(exchange_window), "Give an array on the memory of such an object."},
     {"index_faults", index_faults, METH_VARARGS, "Give flags for what is amiss in sparse indices."},
     {"record_exception", exception_record, METH_O, "Make it this thread's failure."},
@@ -39,7 +39,7 @@ PyMODINIT_FUNC PyInit__fastcall(void) {
   import_array();
   PyObject *module = PyModule_Create(&definition);
   PyTypeObject *types[] = {&OwnerType, &PlanType, &DispatcherType, &NamespaceType,
-                           &ProgramType, &KernelType, &FunctionType, &ShortcutType};
+                           &ProgramType, &KernelType, &FunctionType, &ShortcutType, &LaunchType};
   for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++) {
     if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
   }

@@ -16,19 +16,15 @@ static bool can_be_written(PyArrayObject *const *arrays, Py_ssize_t count, Py_ss
                            size_t alignment) {
   PyArrayObject *array = arrays[index];
   if (!PyArray_ISWRITEABLE(array)) return false;
-  const uintptr_t start = (uintptr_t)PyArray_DATA(array), end = start + bytes_of(array);
+  const size_t size = bytes_of(array);
   for (Py_ssize_t i = 0; i < count; i++) {
-    const uintptr_t other = (uintptr_t)PyArray_DATA(arrays[i]);
-    if (i != index && other < end && start < other + bytes_of(arrays[i]) &&
-        has_kernel_layout(arrays[i], alignment)) {
+    PyArrayObject *other = arrays[i];
+    if (i != index && overlap(PyArray_DATA(array), size, PyArray_DATA(other), bytes_of(other)) &&
+        has_kernel_layout(other, alignment)) {
       return false;
     }
   }
   return true;
-}
-
-static inline bool is_written(const Plan *self, Py_ssize_t index) {
-  return index >= self->native->num_inputs || PyBytes_AS_STRING(self->mutated)[index];
 }
 
 /* Whether the kernel can be given array `index` itself. */
@@ -51,7 +47,7 @@ static PyObject *unfit(PyObject *self, PyObject *const *arrays, Py_ssize_t count
 
 static PyObject *stage(PyObject *self, Owner *state, PyObject *const *arrays, Py_ssize_t count) {
   static PyObject *name;
-  if (!name && !(name = PyUnicode_InternFromString("_stage"))) return NULL;
+  if (!intern(&name, "_stage")) return NULL;
   PyObject *tuple = tuple_of(arrays, count), *flags = tuple ? unfit(self, arrays, count) : NULL;
   PyObject *owner = state ? (PyObject *)state : Py_None;
   PyObject *result =
@@ -94,6 +90,16 @@ static PyObject *replay_with_copies(PyObject *self, Owner *state, PyObject *cons
   return declined ? stage(self, state, given, count) : result;
 }
 
+const size_t *bytes_to_zero(const Plan *self, size_t *sizes) {
+  const MXShimPlan *plan = self->native;
+  if (!plan->host.zero_outputs) return NULL;
+  for (int i = 0, at = plan->num_inputs; i < plan->num_outputs; i++, at++) {
+    PyArray_Descr *dtype = (PyArray_Descr *)PyTuple_GET_ITEM(self->out_dtypes, i);
+    sizes[i] = size_in_bytes(dtype, plan->ndims[at], plan->shapes[at]);
+  }
+  return sizes;
+}
+
 int plan_enter(Plan *self, Owner *state, MXShimCall *call) {
   /* Libraries cache on version IDs, and nothing tells us whether an array has changed. */
   static size_t next_version = 1;
@@ -114,32 +120,26 @@ PyObject *plan_replay(PyObject *object, Owner *state, PyObject *const *given, Py
     if (!fits(self, given, count, i)) return replay_with_copies(object, state, given, count);
   }
 
-  PyObject *operands[in + out + 1], **outputs = operands + in, *result = NULL;
+  PyObject *operands[in + out + 1], **outputs = operands + in;
   void *data[in + out + 1];
   size_t sizes[out + 1];
   const bool allocate = count == in, zero = plan->host.zero_outputs;
   for (int i = 0; i < in; i++) data[i] = PyArray_DATA((PyArrayObject *)(operands[i] = given[i]));
-  int ready = 0;
-  for (; ready < out; ready++) {
+  for (int ready = 0; ready < out; ready++) {
     const int i = in + ready;
     outputs[ready] =
         allocate ? array_new((PyArray_Descr *)PyTuple_GET_ITEM(self->out_dtypes, ready),
                              plan->ndims[i], plan->shapes[i], plan->host.alignment, zero)
                  : Py_NewRef(given[i]);
-    if (!outputs[ready]) goto release;
+    if (!outputs[ready]) return result_of(outputs, ready, false);
     data[i] = PyArray_DATA((PyArrayObject *)outputs[ready]);
-    if (!allocate) sizes[ready] = bytes_of((PyArrayObject *)outputs[ready]);
   }
 
   MXShimCall call = {.data = data, .holders = (void **)operands,
-                     .to_zero = zero && !allocate ? sizes : NULL};
+                     .to_zero = allocate ? NULL : bytes_to_zero(self, sizes)};
   const int status = plan_enter(self, state, &call);
   if (status) raise_status(object, status, call.failed_in);
-  else if (out == 1) return outputs[0];
-  else result = tuple_of(outputs, out);
-release:
-  while (ready) Py_DECREF(outputs[--ready]);
-  return result;
+  return result_of(outputs, out, !status);
 }
 
 static bool are_operands(PyObject *self, PyObject *const *arrays, Py_ssize_t count) {

@@ -1,6 +1,6 @@
 """The only module that calls CUDA. Handles and addresses are ints.
 
-All but `device_count` and `enter` need the device that they concern to have been entered.
+All but `device_count`, `table` and `enter` need the device that they concern to have been entered.
 """
 
 import functools
@@ -10,13 +10,27 @@ from mxshim.errors import CudaError
 from mxshim.tensor import Array
 
 _NOT_READY = 600
+# They are asked for as CUDA 12.0 declares them, and with stream 0 meaning what PyTorch's does.
+_FOR_C = (
+    "cuCtxPushCurrent",
+    "cuCtxPopCurrent",
+    "cuStreamIsCapturing",
+    "cuStreamGetId",
+    "cuMemsetD8Async",
+)
+_ABI_VERSION, _LEGACY_STREAM = 12000, 1
 _cuda: Any = None  # cuda.bindings.driver, once it has started
 
 
-def _result(name: str, status: Any, value: Any = None) -> Any:
+def error(what: str, code: int) -> CudaError:
+    status = _cuda.CUresult(code)
+    text = _cuda.cuGetErrorString(status)[1] or b"unknown error"
+    return CudaError(f"{what} failed: {text.decode()} ({status.name})")
+
+
+def _result(name: str, status: Any, value: Any = None, *_: Any) -> Any:
     if status:
-        text = _cuda.cuGetErrorString(status)[1] or b"unknown error"
-        raise CudaError(f"{name} failed: {text.decode()} ({status.name})")
+        raise error(name, status)
     return value
 
 
@@ -29,12 +43,12 @@ def device_count() -> int:
     global _cuda
     try:
         from cuda.bindings import driver as _cuda
-    except ImportError as error:
-        raise CudaError('CUDA needs the `cuda` extra: pip install ".[cuda]"') from error
+    except ImportError as cause:
+        raise CudaError('CUDA needs the `cuda` extra: pip install ".[cuda]"') from cause
     try:
         _call("cuInit", 0)
-    except RuntimeError as error:  # which is also what a missing libcuda raises
-        raise CudaError(f"there is no working CUDA driver or GPU: {error}") from error
+    except RuntimeError as cause:  # which is also what a missing libcuda raises
+        raise CudaError(f"there is no working CUDA driver or GPU: {cause}") from cause
     return int(_call("cuDeviceGetCount"))
 
 
@@ -46,11 +60,23 @@ def _context(device: int) -> Any:
     return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device))
 
 
+@functools.cache
+def table(device: int) -> tuple[int, ...]:
+    """Return the device's context and the functions that launch.c calls, as addresses."""
+    words = [int(_context(device))]
+    for name in _FOR_C:
+        address = _call("cuGetProcAddress", name.encode(), _ABI_VERSION, _LEGACY_STREAM)
+        if not address:
+            raise CudaError(f"this CUDA driver has no {name}; one for CUDA 12 or newer is needed")
+        words.append(int(address))
+    return tuple(words)
+
+
 def enter(device: int) -> None:
     """Make `device` this thread's current one, until the matching `leave`."""
     context = _context(device)
     if status := _cuda.cuCtxPushCurrent(context)[0]:
-        _result("cuCtxPushCurrent", status)
+        raise error("cuCtxPushCurrent", status)
 
 
 def leave() -> None:
@@ -61,16 +87,6 @@ def synchronize() -> None:
     _call("cuCtxSynchronize")
 
 
-def stream_id(stream: int) -> int:
-    """Return a number above zero that no other stream of this process ever has."""
-    return int(_call("cuStreamGetId", stream)) + 1
-
-
-def is_capturing(stream: int) -> bool:
-    """Whether work on the stream goes into a CUDA graph instead of running."""
-    return bool(_call("cuStreamIsCapturing", stream))
-
-
 def create_event(timing: bool) -> int:
     flags = _cuda.CUevent_flags
     return int(
@@ -79,7 +95,8 @@ def create_event(timing: bool) -> int:
 
 
 def record_event(event: int, stream: int) -> None:
-    _call("cuEventRecord", event, stream)
+    if status := _cuda.cuEventRecord(event, stream)[0]:
+        raise error("cuEventRecord", status)
 
 
 def query_event(event: int) -> bool:
@@ -101,11 +118,6 @@ def elapsed_time(start: int, end: int) -> float:
 
 def destroy_event(event: int) -> None:
     _call("cuEventDestroy", event)
-
-
-def zero(address: int, size: int, stream: int) -> None:
-    if status := _cuda.cuMemsetD8Async(address, 0, size, stream)[0]:
-        _result("cuMemsetD8Async", status)
 
 
 def upload(data: Array, address: int | None) -> int:

@@ -1,10 +1,11 @@
 """What mxshim keeps for each stream: random states, and whatever its kernels may still be using."""
 
 import collections
+import operator
 import os
 import secrets
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from mxshim.cuda import driver, philox
 from mxshim.cuda.event import Event, on_device
@@ -15,6 +16,7 @@ MOST_STREAMS = 64
 # The host gets no further ahead of a stream than this many calls that each `keep` something.
 MOST_KEPT = 16
 
+_SIZE = operator.attrgetter("size")
 _lock = threading.RLock()
 _devices: dict[int, "Device"] = {}
 _seed: int | None = None
@@ -22,6 +24,15 @@ _seed: int | None = None
 busy: dict["Lane", None] = {}
 # A forked child cannot use its parent's CUDA, not even to free anything, so that stays here.
 inherited: list[object] = []
+
+
+class Block(NamedTuple):
+    """Device memory from a framework. Its array would be slow to give the other three."""
+
+    array: Any
+    array_type: type
+    address: int
+    size: int
 
 
 class Lane:
@@ -35,11 +46,11 @@ class Lane:
     def __init__(self, pool: EventPool, stream: int, random: int, capturing: bool) -> None:
         self._pool, self.stream, self.random = pool, stream, random
         self.capturing = capturing  # a stream has another lane while its work goes into a graph
-        self._blocks: list[Any] = []
+        self._blocks: list[Block] = []
         self._event: Event | None = None  # after the last launch that used any of those
         self._kept: collections.deque[tuple[Ticket, object]] = collections.deque()
 
-    def lend(self, size: int, array_type: type) -> Any:
+    def lend(self, size: int, array_type: type) -> Block | None:
         """Return the smallest held block that is large enough, or None.
 
         A stream runs its kernels in turn, so its next call can have these at once. Memory then
@@ -48,14 +59,12 @@ class Lane:
         if not self._blocks:
             return None
         with _lock:
-            best: int | None = None
             for index, block in enumerate(self._blocks):
-                fits = block.nbytes >= size and type(block) is array_type
-                if fits and (best is None or block.nbytes < self._blocks[best].nbytes):
-                    best = index
-            return None if best is None else self._blocks.pop(best)
+                if block.size >= size and block.array_type is array_type:
+                    return self._blocks.pop(index)
+        return None
 
-    def settle(self, blocks: list[Any]) -> None:
+    def settle(self, blocks: list[Block]) -> None:
         """After a launch: hold the blocks that it uses, and let go of whatever has finished."""
         # A captured graph owns what was allocated for it, and no event may be queried meanwhile.
         if self.capturing:
@@ -67,18 +76,22 @@ class Lane:
                     self._handle = self._event.get_event().handle
                 driver.record_event(self._handle, self.stream)
                 self._blocks += blocks
+                self._blocks.sort(key=_SIZE)
                 busy[self] = None
                 if len(busy) == 1 and not self._kept and len(self._blocks) == len(blocks):
                     return
             finished = [lane.take_finished() for lane in list(busy)]
         del finished  # outside the lock, as it runs the states' destructors
 
-    def keep(self, held: object) -> None:
-        """Keep what one call has of its own, such as a state, until the work so far is done."""
+    def keep(self, held: object, ticket: Ticket | None = None) -> None:
+        """Keep what one call has of its own, such as a state, until the work so far is done.
+
+        `ticket`, if given, already marks that work.
+        """
         if self.capturing:
             return
         with _lock:
-            self._kept.append((self._pool.record(self.stream), held))
+            self._kept.append((ticket or self._pool.record(self.stream), held))
             busy[self] = None
             overdue = self._kept[-MOST_KEPT - 1][0] if len(self._kept) > MOST_KEPT else None
         if overdue:
@@ -87,7 +100,8 @@ class Lane:
     def take_finished(self) -> list[object]:
         finished: list[object] = []
         if self._blocks and self._event and self._event.query():
-            finished, self._blocks = self._blocks, []
+            finished += self._blocks
+            self._blocks = []
         while self._kept and self._kept[0][0].query():
             finished.append(self._kept.popleft())
         if not self._blocks and not self._kept:
@@ -128,11 +142,8 @@ class Device:
         return driver.upload(philox.states(self._key, index * philox.COUNT), address)
 
 
-def find(device: int, stream: int) -> Lane:
-    """Return the lane of a stream on the current device, which is `device`."""
-    # A new stream may get the handle of a destroyed one whose kernels are still running.
-    # Asking for its ID would spoil a capture, and the default stream has neither problem.
-    key = stream and (-stream if driver.is_capturing(stream) else driver.stream_id(stream))
+def find(device: int, key: int, stream: int) -> Lane:
+    """Return the lane of a stream on the current device. launch.c gives the key."""
     try:
         return _devices[device].lanes[key]
     except KeyError:

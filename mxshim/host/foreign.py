@@ -11,7 +11,7 @@ from mxshim import _fastcall
 from mxshim.dtype import DTYPE_OF_CODE, DataType
 from mxshim.host.plan import Plan
 from mxshim.host.runner import Runner, as_result
-from mxshim.kinds import Kind, Torch
+from mxshim.kinds import Kind
 from mxshim.tensor import Array, size_in_bytes
 
 # Larger outputs are NumPy's, which get huge pages and are recycled.
@@ -30,10 +30,10 @@ class Foreign(Runner):
     kind: Kind
 
     def run(self, state: Any, /, *arrays: Any) -> Any:
-        return self.finish(state, self.readable(arrays), None)
+        return self.finish(state, self.readable(arrays))
 
-    def finish(self, state: Any, arrays: Sequence[Any], addresses: list[int] | None) -> Any:
-        """Run on readable arrays. C gives their addresses if it found them to be fit inputs."""
+    def finish(self, state: Any, arrays: Sequence[Any]) -> Any:
+        """Run on readable arrays."""
         raise NotImplementedError
 
     def entry(
@@ -43,14 +43,14 @@ class Foreign(Runner):
 
         It leaves every call to that while any of `observers` is true.
         """
-        if not isinstance(self.kind, Torch):
+        if not (hooks := self.kind.hooks):
             return otherwise
-        tests = (observers, *self.kind.tests)
-        return _fastcall.Shortcut(self.plan, self.dl_types(), self.finish, tests, otherwise)
+        engine = self.engine()
+        return _fastcall.Shortcut(self.plan, engine, self.finish, observers, hooks, otherwise)
 
-    def dl_types(self) -> bytes | None:
-        """Return the outputs' DLDataTypes, if C may allocate them."""
-        return None
+    def engine(self) -> _fastcall.Launch | bytes | None:
+        """Return what a Shortcut needs to run the plan by itself."""
+        raise NotImplementedError
 
     def layouts(self, arrays: Sequence[Any]) -> list[Array]:
         window = self.kind.window
@@ -91,9 +91,11 @@ class Viewed(Foreign):
             except TypeError as error:
                 raise TypeError(f"{plan.name}: output {index} {error}") from None
 
-    def dl_types(self) -> bytes | None:
-        if self._lasting or sum(map(size_in_bytes, self.plan.outputs)) > _SHORTCUT_BYTES:
+    def engine(self) -> bytes | None:
+        if self._lasting:
             return None
+        if sum(map(size_in_bytes, self.plan.outputs)) > _SHORTCUT_BYTES:
+            return b""
         return b"".join([_DL_TYPES[dtype] for _, dtype in self.plan.outputs])
 
     def views(self, arrays: Sequence[Any]) -> list[Array]:
@@ -107,7 +109,7 @@ class Viewed(Foreign):
     def empty_like(self, array: Any, /) -> Any:
         return self.kind.adopt(self.plan.empty_like(*self.layouts([array])))
 
-    def finish(self, state: Any, arrays: Sequence[Any], addresses: list[int] | None) -> Any:
+    def finish(self, state: Any, arrays: Sequence[Any]) -> Any:
         plan = self.plan
         views = self.views(arrays) if self._lasting else self.layouts(arrays)
         outputs = arrays[len(plan.mutated) :]

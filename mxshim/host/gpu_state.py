@@ -13,13 +13,17 @@ from mxshim._fastcall import Owner
 from mxshim.cuda import driver
 from mxshim.cuda.event import Event, on_device
 from mxshim.cuda.lanes import Lane, inherited
+from mxshim.cuda.pool import Ticket
 
 _open: weakref.WeakValueDictionary[int, "GpuState"] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 
 class GpuState:
-    """Stands in for an Owner, and destroys it only after its last launch, on its own device."""
+    """Stands in for an Owner, and destroys it only after its last launch, on its own device.
+
+    All but `close` expect that device to be current.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -29,13 +33,15 @@ class GpuState:
         "_lock",
         "_owner",
         "_process",
+        "_weak",
         "lasting",
     )
 
     def __init__(self, create: Callable[[], Owner], gpu: int) -> None:
         self._process = None
         self._event = Event(gpu)
-        self._handle = self._event.get_event().handle
+        self._weak = self._event.get_event()
+        self._handle = self._weak.handle
         self._owner = create()
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -45,7 +51,7 @@ class GpuState:
         _open[next(_serials)] = self
         # A creator is given no stream, so what it queued is on the default one, which the
         # frameworks' other streams do not wait for.
-        self._event.record()
+        driver.record_event(self._handle, 0)
 
     @property
     def closed(self) -> bool:
@@ -69,6 +75,8 @@ class GpuState:
                 self._lane = lane
         finally:
             self._lock.release()
+        if not self.lasting:
+            lane.keep(self, Ticket(self._weak, 0))
 
     def close(self, patience: float = -1) -> None:
         if self._process == os.getpid() and self._lock.acquire(timeout=patience):

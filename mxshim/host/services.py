@@ -13,9 +13,6 @@ class Services:
     def alloc_cpu(self, size: int) -> int | None:
         return None
 
-    def alloc_gpu(self, size: int) -> int | None:
-        return None
-
     def alloc_sparse(
         self, output: int, num_indices: int, num_indptr: int
     ) -> tuple[int, int, int] | None:

@@ -103,7 +103,7 @@ class SparseCall(Runner, Services):
                     words[first_output + index] = data_address(outputs[index])
                 elif plan.zeroes:
                     outputs[index].fill(0)
-        plan.invoke(state, words, self, 0, 0)
+        plan.invoke(state, words, self)
         for index, output in enumerate(outputs):
             if output is None:
                 outputs[index] = self._finished(index)

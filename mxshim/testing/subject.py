@@ -127,7 +127,7 @@ class Subject(Services):
             if self.in_python:  # given bare addresses, it would work on copies
                 plan.run(state, *[each.array for each in buffers])
             else:
-                plan.invoke(state, [each.address for each in buffers], self, 0, 0)
+                plan.invoke(state, [each.address for each in buffers], self)
 
     def inspect(self, phase: str, buffers: list[Buffer]) -> None:
         """Report overruns of `buffers`, and of the latest call's workspaces."""

@@ -22,10 +22,10 @@ CUresult cuGetErrorString(CUresult error, const char **text) {
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
-  return ENTRY(*context = gpu.contexts + device);
+  return ENTRY(*context = gpu.contexts + device, (*context)->active = true);
 }
-CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned *flags, int *active) {
-  return ENTRY(*flags = 0, *active = 1);
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+  return ENTRY(*flags = 0, *active = gpu.contexts[device].active);
 }
 CUresult cuCtxGetCurrent(CUcontext *context) {
   *context = context_stack.empty() ? nullptr : context_stack.back();
@@ -98,8 +98,10 @@ CUresult cuEventSynchronize(CUevent event) {
   return wait_for([&] { return gpu.event(event)->end; });
 }
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
-  return ENTRY(require(gpu.event(start)->timing && gpu.event(end)->timing, CUDA_ERROR_INVALID_HANDLE),
-               *milliseconds = 1e3 * (end->end - start->end));
+  return ENTRY({
+    require(gpu.event(start)->timing && gpu.event(end)->timing, CUDA_ERROR_INVALID_HANDLE);
+    *milliseconds = 1e3 * (end->end - start->end);
+  });
 }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {

@@ -37,6 +37,7 @@ struct CUevent_st {
 };
 struct CUctx_st {
   CUstream_st legacy;
+  bool active = false;
 };
 
 // Thrown within an entry point, which returns it. The runtime's codes equal the driver's.

@@ -11,7 +11,7 @@ static thread_local cudaError_t last_error;
 
 template <class Body>
 static cudaError_t runtime(Body &&body) {
-  if (context_stack.empty()) context_stack.push_back(gpu.contexts);
+  if (context_stack.empty()) cudaSetDevice(0);
   const auto error = cudaError_t(body());
   return error && error != cudaErrorNotReady ? last_error = error : error;
 }
@@ -24,7 +24,7 @@ const char *cudaGetErrorString(cudaError_t error) {
   const char *text;
   return cuGetErrorString(CUresult(error), &text), text;
 }
-cudaError_t cudaDriverGetVersion(int *version) { return DRIVER(cuDriverGetVersion(version)); }
+cudaError_t cudaDriverGetVersion(int *version) { return cudaError_t(cuDriverGetVersion(version)); }
 cudaError_t cudaRuntimeGetVersion(int *version) { return cudaDriverGetVersion(version); }
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                              unsigned long long flags,
@@ -35,7 +35,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
 
 cudaError_t cudaGetDeviceCount(int *count) { return *count = kDevices, cudaSuccess; }
 cudaError_t cudaGetDevice(int *device) { return *device = gpu.device(), cudaSuccess; }
-cudaError_t cudaSetDevice(int device) { return ENTRY(context_stack.back() = gpu.contexts + device); }
+cudaError_t cudaSetDevice(int device) {
+  if (context_stack.empty()) context_stack.emplace_back();
+  return cudaError_t(cuDevicePrimaryCtxRetain(&context_stack.back(), device));
+}
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
   *properties = {"A simulated GPU"};
   properties->major = 9, properties->multiProcessorCount = 1, properties->warpSize = 32;
@@ -47,7 +50,7 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
   return ENTRY(*free = *total = size_t{8} << 30);
 }
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
-  return ENTRY(*least = 0, *greatest = -1);
+  return *least = 0, *greatest = -1, cudaSuccess;
 }
 cudaError_t cudaDeviceSynchronize() { return DRIVER(cuCtxSynchronize()); }
 
@@ -55,7 +58,9 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, i
   return DRIVER(cuStreamCreate(stream, flags));
 }
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return DRIVER(cuStreamQuery(stream)); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return DRIVER(cuStreamSynchronize(stream)); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return DRIVER(cuStreamSynchronize(stream));
+}
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   return DRIVER(cuStreamWaitEvent(stream, event, flags));
 }
@@ -89,7 +94,7 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, cudaM
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode) {
-  return DRIVER(cuThreadExchangeStreamCaptureMode(reinterpret_cast<CUstreamCaptureMode *>(mode)));
+  return cudaError_t(cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode *)mode));
 }
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
   return ENTRY(gpu.stream(stream)->capture = new CUgraph_st, gpu.captures++);
@@ -99,7 +104,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
 }
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus *status,
                                      unsigned long long *id, cudaGraph_t *graph,
-                                     const cudaGraphNode_t **, const cudaGraphEdgeData **, size_t *) {
+                                     const cudaGraphNode_t **, const cudaGraphEdgeData **,
+                                     size_t *) {
   return ENTRY({
     const CUgraph capture = gpu.stream(stream)->capture;
     *status = cudaStreamCaptureStatus(capture != nullptr);
@@ -123,11 +129,11 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
 cudaError_t cudaGraphDestroy(cudaGraph_t) { return cudaSuccess; }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) { return cudaSuccess; }
 
-// For kernels.h and aten.py.
+// For kernels.h and sitecustomize.py.
 void simulator_launch(cudaStream_t stream, int threads, double seconds, std::function<void()> run) {
   ENTRY(require(threads <= 1024, CUDA_ERROR_INVALID_VALUE),
         gpu.submit(stream, {std::move(run), seconds}));
 }
-extern "C" cudaError_t simulator_call(cudaStream_t stream, void (*function)(size_t), size_t number) {
-  return ENTRY(gpu.submit(stream, {[=] { function(number); }}));
+extern "C" cudaError_t simulator_call(cudaStream_t stream, void (*run)(size_t), size_t number) {
+  return ENTRY(gpu.submit(stream, {[=] { run(number); }}));
 }

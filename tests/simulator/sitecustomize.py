@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 # These launch nothing.
 KEPT = ("empty", "resize_", "set_", "record_stream", "is_set_to")
+TIMING = "SIMULATOR_DROPS_WORK" in os.environ
 simulator = ctypes.CDLL(os.environ["LD_PRELOAD"])
 pending, numbers = {}, itertools.count()
 
@@ -86,7 +87,11 @@ def kernel(op, *args, **kwargs):
     if op._schema.is_mutable:
         given = {id(metas[id(each)]): each for each in tensors}
         result = tree_map_only(torch.Tensor, lambda each: given[id(each)], shapes)
-        tree_map(lambda each, meta: each is None or each.shape == meta.shape or each.resize_(meta.shape), result, shapes)
+        tree_map(
+            lambda each, meta: each is None or each.shape == meta.shape or each.resize_(meta.shape),
+            result,
+            shapes,
+        )
         if all(each.is_cuda for each in tensors):
             compute(lambda _: None)
         else:
@@ -107,7 +112,8 @@ with warnings.catch_warnings():
         if space == "aten" and not base.startswith(KEPT):
             op = getattr(getattr(torch.ops.aten, base), overload or "default")
             has_own = torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")
-            if (has_own and not op.is_view) or base == "copy_":
+            # PyTorch's own copy_ is the one to time, and launches nothing for contiguous tensors.
+            if (has_own and not op.is_view) or (base == "copy_" and not TIMING):
                 library.impl(full, functools.partial(kernel, op), "CUDA")
 
 # Inductor's kernels would be for a real GPU.
