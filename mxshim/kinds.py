@@ -147,7 +147,7 @@ class CuPy(GpuKind):
     def describe(self, value: Any) -> tuple[Spec, int | None]:
         if not value.dtype.isnative:
             raise TypeError("is byte-swapped")
-        return (value.shape, value.dtype), value.__dlpack_device__()[1]
+        return (value.shape, value.dtype), value.data.device_id
 
     def window(self, value: Any) -> Array:
         address = value.data.ptr or 4096  # an empty array has none

@@ -162,6 +162,10 @@ class Driver:
         self.require(self.broken or self.query_event(event), "an event is destroyed too early")
         self.events.pop(event, None)
 
+    def download(self, address, size, stream):
+        self.log.append(("synchronize_stream", stream))
+        return self.uploads[address][1].tobytes()[:size]
+
     def upload(self, data, address):
         address = address or next(self._handles)
         self.uploads[address] = (self.entered[-1], data)

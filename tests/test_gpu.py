@@ -251,6 +251,31 @@ def test_the_example(pytestconfig, wrap):
     assert torch.equal(torch.autograd.grad(compiled.sum(), x)[0], compiled)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints(pytestconfig, ops, wrap, reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    op = mxshim.load(cuda_library(pytestconfig, ROOT / "examples" / "dropout.cu")).exact_dropout
+    x = random(1000, requires_grad=True)
+
+    def gradient(f):
+        x.grad = None
+        checkpoint(lambda x: f(x).square(), x, use_reentrant=reentrant).sum().backward()
+        return x.grad
+
+    def seeded(x):
+        mxshim.seed(3)
+        return wrap(op)(x)
+
+    for _ in range(2):
+        assert torch.equal(gradient(wrap(ops.reverse)), 2 * x)
+        with pytest.raises(mxshim.OpError, match="exact_dropout draws random numbers"):
+            gradient(wrap(op))
+    torch.testing.assert_close(
+        gradient(seeded), torch.autograd.grad(seeded(x).square().sum(), x)[0]
+    )
+
+
 def test_events(ops, wrap):
     x, side, ticks = random(8), torch.cuda.Stream(), []
     with mxshim.cuda.Event(timing=True) as start, mxshim.cuda.Event(timing=True) as end:

@@ -102,6 +102,10 @@ void mxshim_plan_place(uintptr_t plan, int gpu, const int *storage);
 /* Gives the calling thread MXNet's random streams for `seed`. */
 int mxshim_seed(uint32_t seed);
 
+/* Starts or stops watching this thread's kernels. Returns whether one drew from its CPU streams
+ * since the last call. */
+int mxshim_watch_draws(int watch);
+
 /* The MXShimApi table, for the vectorcall module. */
 uintptr_t mxshim_api(void);
 /* end cdef */

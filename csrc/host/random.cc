@@ -5,7 +5,9 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <random>
+#include <utility>
 
 #include "host/guard.h"
 
@@ -17,6 +19,18 @@ struct Streams {
   explicit Streams(uint32_t first_seed) { seed(first_seed); }
   void seed(uint32_t first_seed) {
     for (unsigned i = 0; i < kCount; i++) new (&states[i]) std::mt19937(first_seed + i);
+  }
+
+  // A state is its words and then an index. Every draw moves the index, and the words all change
+  // before it comes round.
+  uint64_t position() const {
+    uint64_t sum = 0, first, last;
+    for (const std::mt19937 &state : states) {
+      std::memcpy(&first, &state, 8);
+      std::memcpy(&last, reinterpret_cast<const char *>(&state + 1) - 8, 8);
+      sum = (sum * 1021 + first) * 1021 + last;
+    }
+    return sum;
   }
 
   // In huge pages, whose faults would otherwise be most of a process's first call.
@@ -41,6 +55,7 @@ namespace {
 std::atomic<Streams *> spare[256];
 
 thread_local Streams *seeded;
+thread_local bool watching, drew;
 pthread_key_t frees_seeded_at_thread_exit;
 
 void keep_for_thread(Streams *streams) {
@@ -72,11 +87,13 @@ __attribute__((constructor)) void set_up() {
 
 }  // namespace
 
-StreamsLoan::StreamsLoan() : streams_(seeded), borrowed_(!streams_) {
+StreamsLoan::StreamsLoan() : streams_(seeded), borrowed_(!streams_), watched_(watching) {
   if (borrowed_) streams_ = borrow();
+  if (watched_) position_ = streams_->position();
 }
 
 StreamsLoan::~StreamsLoan() {
+  if (watched_) drew |= position_ != streams_->position();
   if (!borrowed_) return;
   for (auto &slot : spare) {
     Streams *empty = nullptr;
@@ -86,6 +103,11 @@ StreamsLoan::~StreamsLoan() {
 }
 
 }  // namespace mxshim
+
+int mxshim_watch_draws(int watch) {
+  mxshim::watching = watch;
+  return std::exchange(mxshim::drew, false);
+}
 
 int mxshim_seed(uint32_t seed) {
   using namespace mxshim;

@@ -2,6 +2,8 @@
 #ifndef MXSHIM_HOST_RANDOM_H_
 #define MXSHIM_HOST_RANDOM_H_
 
+#include <cstdint>
+
 namespace mxshim {
 
 struct Streams;
@@ -17,7 +19,8 @@ class StreamsLoan {
 
  private:
   Streams *streams_;
-  bool borrowed_;
+  bool borrowed_, watched_;
+  uint64_t position_ = 0;
 };
 
 }  // namespace mxshim

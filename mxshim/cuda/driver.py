@@ -6,6 +6,8 @@ All but `device_count`, `table` and `enter` need the device that they concern to
 import functools
 from typing import Any
 
+import numpy as np
+
 from mxshim.errors import CudaError
 from mxshim.tensor import Array
 
@@ -118,6 +120,14 @@ def elapsed_time(start: int, end: int) -> float:
 
 def destroy_event(event: int) -> None:
     _call("cuEventDestroy", event)
+
+
+def download(address: int, size: int, stream: int) -> bytes:
+    """Return device memory as it is after the stream's work so far, which it waits for."""
+    data = np.empty(size, np.uint8)
+    _call("cuMemcpyDtoHAsync", data.ctypes.data, address, size, stream)
+    _call("cuStreamSynchronize", stream)
+    return data.tobytes()
 
 
 def upload(data: Array, address: int | None) -> int:

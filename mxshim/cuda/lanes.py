@@ -97,6 +97,10 @@ class Lane:
         if overdue:
             overdue.synchronize()
 
+    def random_states(self) -> bytes | None:
+        """Wait for the stream, and return its states. During a capture there is no telling."""
+        return None if self.capturing else driver.download(self.random, philox.SIZE, self.stream)
+
     def take_finished(self) -> list[object]:
         finished: list[object] = []
         if self._blocks and self._event and self._event.query():

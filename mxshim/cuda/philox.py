@@ -7,6 +7,7 @@ from mxshim.tensor import Array
 COUNT = 32768
 # A state is 16 words: the counter, four outputs, the key, and then fields that start as zero.
 _WORDS, _COUNTER, _OUTPUT, _KEY = 16, 0, 4, 8
+SIZE = COUNT * _WORDS * 4
 # From Salmon, Moraes, Dror and Shaw, "Parallel Random Numbers: As Easy as 1, 2, 3" (2011).
 _ROUNDS, _MULTIPLIERS, _KEY_STEPS = 10, (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 

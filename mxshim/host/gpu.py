@@ -40,6 +40,9 @@ class Launcher(Foreign):
         """Keep `copies` until the current stream has done what it has been given."""
         on_device(self.gpu, lambda: self.launch.lane().keep(copies))
 
+    def random_states(self) -> bytes | None:
+        return on_device(self.gpu, lambda: self.launch.lane().random_states())
+
     def create_state(self) -> GpuState:
         return self.launch.create_state()
 

@@ -12,9 +12,12 @@ from mxshim.host import routes
 from mxshim.host.plan import Plan
 from mxshim.host.planner import Planner
 from mxshim.host.runner import as_tuple
+from mxshim.torch.checkpoints import in_backward, repeatable
 
 # True while a tracer or a mode is watching PyTorch's calls.
-OBSERVERS = (torch._C._len_torch_dispatch_stack, torch._C._is_tracing)
+_TRACERS = (torch._C._len_torch_dispatch_stack, torch._C._is_tracing)
+# While any is true, a Shortcut leaves its calls to a Call.
+OBSERVERS = (*_TRACERS, in_backward)
 
 
 class Call:
@@ -28,9 +31,15 @@ class Call:
         self._keeps_copies = planner.stateful or 1 in route.plan.mutated
 
     def __call__(self, state: Any, *inputs: Tensor) -> Any:
-        for observed in OBSERVERS:
+        for observed in _TRACERS:
             if observed() and (result := self._when_observed(inputs)) is not NotImplemented:
                 return result
+        if in_backward():
+            with repeatable(self.planner, self.route, state):
+                return self._run(state, inputs)
+        return self._run(state, inputs)
+
+    def _run(self, state: Any, inputs: Sequence[Tensor]) -> Any:
         if torch.is_grad_enabled():
             for tensor in inputs:
                 if tensor.requires_grad:

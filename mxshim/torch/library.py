@@ -24,6 +24,7 @@ from mxshim.host.planner import Planner
 from mxshim.host.runner import as_result, as_tuple
 from mxshim.kinds import torch_kind
 from mxshim.torch import autograd, fakes
+from mxshim.torch.checkpoints import in_backward, repeatable
 
 _library = torch.library.Library("mxshim", "FRAGMENT")
 # Compiled graphs name these, so none is ever dropped.
@@ -76,6 +77,12 @@ class Operator:
         for index in self._changed:
             inputs[index] = inputs[index].clone(memory_format=torch.contiguous_format)
         route, run = self._route(inputs)
+        if in_backward():
+            with repeatable(self._planner, route, None):
+                return self._results(route, run, inputs)
+        return self._results(route, run, inputs)
+
+    def _results(self, route: Any, run: Any, inputs: list[Tensor]) -> Any:
         extra = [inputs[index] for index in self._changed]
         if self._planner.stateful:
             state, inputs = route.create_state(), route.readable(inputs)

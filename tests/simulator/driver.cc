@@ -115,6 +115,9 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr address, const void *source, size_t size,
   const std::string staged(static_cast<const char *>(source), size);
   return IN_CONTEXT(gpu.submit(stream, {[=] { staged.copy((char *)address, size); }}));
 }
+CUresult cuMemcpyDtoHAsync(void *target, CUdeviceptr address, size_t size, CUstream stream) {
+  return IN_CONTEXT(gpu.submit(stream, {[=] { std::memcpy(target, (void *)address, size); }}));
+}
 
 // The header turns a name into that of its latest version, except within #name.
 #define OFFER(name) {#name, reinterpret_cast<void *>(name)}
@@ -130,7 +133,7 @@ CUresult cuGetProcAddress(const char *name, void **function, int, cuuint64_t,
       OFFER(cuThreadExchangeStreamCaptureMode), OFFER(cuEventCreate), OFFER(cuEventDestroy),
       OFFER(cuEventRecord), OFFER(cuEventQuery), OFFER(cuEventSynchronize),
       OFFER(cuEventElapsedTime), OFFER(cuMemAlloc), OFFER(cuMemsetD8Async),
-      OFFER(cuMemcpyHtoDAsync)};
+      OFFER(cuMemcpyHtoDAsync), OFFER(cuMemcpyDtoHAsync)};
   const auto found = offered.find(name);
   *function = found == offered.end() ? nullptr : found->second;
   if (status) *status = CUdriverProcAddressQueryResult(!*function);

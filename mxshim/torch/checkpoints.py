@@ -1,0 +1,76 @@
+"""Refusing a forward that a checkpoint repeats with another result, and so a wrong gradient.
+
+A checkpoint rewinds PyTorch's generators, and offers no way to rewind anything else.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from mxshim.abi import lib
+from mxshim.errors import OpError
+from mxshim.host import random
+from mxshim.host.planner import Planner
+
+# Gives the node whose backward this thread is in, or None.
+in_backward = torch._C._current_autograd_node
+
+_ENGINE = "torch.autograd.graph"
+_REPEATERS = ("torch.utils.checkpoint", "torch._prims.rng_prims")  # eager, and compiled
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def repeatable(planner: Planner, route: Any, state: Any) -> Iterator[None]:
+    """Goes around a forward call that is made during a backward."""
+    if not _is_repeat():
+        yield
+        return
+    if state is not None:
+        raise OpError(
+            f"{planner.name}: a checkpoint is running this OpModule's forward again, on a state "
+            "that has moved on; call it outside the checkpoint, or use wrap(), whose state is new "
+            "on each call"
+        )
+    if getattr(_this_thread, "seeded_in", None) == _place():
+        yield
+        return
+    # Reading a GPU's states means waiting for it, so a plan that has passed is trusted.
+    plan, passed = route.plan, ("draws nothing", route.plan)
+    before = None if plan.gpu is None or passed in planner.cache else route.random_states()
+    lib.mxshim_watch_draws(True)
+    try:
+        yield
+    finally:  # a checkpoint stops with an exception, as soon as it has all that was saved
+        if lib.mxshim_watch_draws(False) or (before and before != route.random_states()):
+            raise OpError(
+                f"{planner.name} draws random numbers, and a checkpoint is running it again with "
+                "other ones, so the gradient would be wrong; call it outside the checkpoint, or "
+                "call mxshim.seed() inside, with the same number both times"
+            ) from None
+    if before:
+        planner.remember(passed, True, plan.attrs, 0)
+
+
+def _is_repeat() -> bool:
+    """Whether a checkpoint makes this call, and not the backward of somebody's own Function."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (module := frame.f_globals.get("__name__")) != _ENGINE:
+        if module in _REPEATERS:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _place() -> tuple[int, int] | None:
+    """Tells one repeat from another, as each is set off by a node of its own."""
+    node: Any = in_backward()
+    return node and (torch._C._current_graph_task_id(), node._sequence_nr())
+
+
+random.listeners.append(lambda _: setattr(_this_thread, "seeded_in", _place()))
