@@ -23,7 +23,7 @@ struct Streams {
 
   // A state is its words and then an index. Every draw moves the index, and the words all change
   // before it comes round.
-  uint64_t position() const {
+  __attribute__((noinline)) uint64_t position() const {
     uint64_t sum = 0, first, last;
     for (const std::mt19937 &state : states) {
       std::memcpy(&first, &state, 8);
@@ -54,12 +54,14 @@ namespace {
 // memory follows the number of calls at once, not the number of threads.
 std::atomic<Streams *> spare[256];
 
-thread_local Streams *seeded;
-thread_local bool watching, drew;
+thread_local struct {
+  Streams *seeded;
+  bool watching, drew;
+} mine;  // one variable, as each costs a call to find
 pthread_key_t frees_seeded_at_thread_exit;
 
 void keep_for_thread(Streams *streams) {
-  pthread_setspecific(frees_seeded_at_thread_exit, seeded = streams);
+  pthread_setspecific(frees_seeded_at_thread_exit, mine.seeded = streams);
 }
 
 Streams *borrow() {
@@ -79,7 +81,7 @@ void forget_in_child() {
 
 __attribute__((constructor)) void set_up() {
   pthread_key_create(&frees_seeded_at_thread_exit, [](void *streams) {
-    seeded = nullptr;
+    mine.seeded = nullptr;
     delete static_cast<Streams *>(streams);
   });
   pthread_atfork(nullptr, nullptr, forget_in_child);
@@ -87,13 +89,13 @@ __attribute__((constructor)) void set_up() {
 
 }  // namespace
 
-StreamsLoan::StreamsLoan() : streams_(seeded), borrowed_(!streams_), watched_(watching) {
+StreamsLoan::StreamsLoan() : streams_(mine.seeded), borrowed_(!streams_), watched_(mine.watching) {
   if (borrowed_) streams_ = borrow();
   if (watched_) position_ = streams_->position();
 }
 
 StreamsLoan::~StreamsLoan() {
-  if (watched_) drew |= position_ != streams_->position();
+  if (watched_) mine.drew |= position_ != streams_->position();
   if (!borrowed_) return;
   for (auto &slot : spare) {
     Streams *empty = nullptr;
@@ -105,15 +107,15 @@ StreamsLoan::~StreamsLoan() {
 }  // namespace mxshim
 
 int mxshim_watch_draws(int watch) {
-  mxshim::watching = watch;
-  return std::exchange(mxshim::drew, false);
+  mxshim::mine.watching = watch;
+  return std::exchange(mxshim::mine.drew, false);
 }
 
 int mxshim_seed(uint32_t seed) {
   using namespace mxshim;
   const uint32_t first_seed = 127 * seed;
   return allocating([&] {
-    if (seeded) seeded->seed(first_seed);
+    if (mine.seeded) mine.seeded->seed(first_seed);
     else keep_for_thread(new Streams(first_seed));
     return +MXSHIM_OK;
   });

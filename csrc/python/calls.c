@@ -13,13 +13,6 @@ PyObject *tuple_of(PyObject *const *items, Py_ssize_t count) {
   return tuple;
 }
 
-PyObject *result_of(PyObject *const *outputs, int count, bool ok) {
-  if (ok && count == 1) return outputs[0];
-  PyObject *result = ok ? tuple_of(outputs, count) : NULL;
-  while (count) Py_DECREF(outputs[--count]);
-  return result;
-}
-
 bool call_finally(PyObject *function, PyObject *const *args, size_t count) {
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);

@@ -32,7 +32,12 @@ PyObject *raise_status(PyObject *subject, int status, int failed_in);
 
 PyObject *tuple_of(PyObject *const *items, Py_ssize_t count);
 /* Takes the references. Gives one output bare, others as a tuple, and NULL unless `ok`. */
-PyObject *result_of(PyObject *const *outputs, int count, bool ok);
+static inline PyObject *result_of(PyObject *const *outputs, int count, bool ok) {
+  if (ok && count == 1) return outputs[0];
+  PyObject *result = ok ? tuple_of(outputs, count) : NULL;
+  while (count) Py_DECREF(outputs[--count]);
+  return result;
+}
 /* Makes the call even if an exception is set, which then stands. True if none is set after it. */
 bool call_finally(PyObject *function, PyObject *const *args, size_t count);
 /* Calls `self.method(args, kwargs)`, with `last` after them unless it is NULL. */
@@ -82,8 +87,6 @@ typedef struct {
 static inline bool is_written(const Plan *plan, Py_ssize_t index) {
   return index >= plan->native->num_inputs || PyBytes_AS_STRING(plan->mutated)[index];
 }
-/* Gives MXShimCall's `to_zero`, in `sizes` unless it is NULL. */
-const size_t *bytes_to_zero(const Plan *plan, size_t *sizes);
 /* Numbers the tensors' versions, and makes the call without the GIL. */
 int plan_enter(Plan *plan, Owner *state, MXShimCall *call);
 /* `arrays` is the inputs, then all of the outputs or none. */
@@ -107,6 +110,17 @@ static inline size_t size_in_bytes(PyArray_Descr *dtype, int ndim, const npy_int
   size_t size = PyDataType_ELSIZE(dtype);
   for (int i = 0; i < ndim; i++) size *= shape[i];
   return size;
+}
+
+/* Gives MXShimCall's `to_zero`: `sizes`, filled in, or NULL. */
+static inline const size_t *bytes_to_zero(const Plan *self, size_t *sizes) {
+  const MXShimPlan *plan = self->native;
+  if (!plan->host.zero_outputs) return NULL;
+  for (int i = 0, at = plan->num_inputs; i < plan->num_outputs; i++, at++) {
+    PyArray_Descr *dtype = (PyArray_Descr *)PyTuple_GET_ITEM(self->out_dtypes, i);
+    sizes[i] = size_in_bytes(dtype, plan->ndims[at], plan->shapes[at]);
+  }
+  return sizes;
 }
 
 /* invoke.c */

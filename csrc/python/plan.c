@@ -90,16 +90,6 @@ static PyObject *replay_with_copies(PyObject *self, Owner *state, PyObject *cons
   return declined ? stage(self, state, given, count) : result;
 }
 
-const size_t *bytes_to_zero(const Plan *self, size_t *sizes) {
-  const MXShimPlan *plan = self->native;
-  if (!plan->host.zero_outputs) return NULL;
-  for (int i = 0, at = plan->num_inputs; i < plan->num_outputs; i++, at++) {
-    PyArray_Descr *dtype = (PyArray_Descr *)PyTuple_GET_ITEM(self->out_dtypes, i);
-    sizes[i] = size_in_bytes(dtype, plan->ndims[at], plan->shapes[at]);
-  }
-  return sizes;
-}
-
 int plan_enter(Plan *self, Owner *state, MXShimCall *call) {
   /* Libraries cache on version IDs, and nothing tells us whether an array has changed. */
   static size_t next_version = 1;
