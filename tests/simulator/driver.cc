@@ -90,7 +90,7 @@ CUresult cuEventDestroy(CUevent event) { return ENTRY(gpu.events.erase(gpu.event
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   return IN_CONTEXT({
     require(gpu.event(event)->device == gpu.stream(stream)->device, CUDA_ERROR_INVALID_HANDLE);
-    if (!gpu.idle) event->end = std::max(gpu.end(gpu.stream(stream)), now());
+    if (!gpu.idle) event->end = std::max(gpu.end(gpu.stream(stream)), gpu.now);
   });
 }
 CUresult cuEventQuery(CUevent event) { return query([&] { return gpu.event(event)->end; }); }

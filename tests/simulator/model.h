@@ -1,5 +1,6 @@
 // Two GPUs, as far as a host can tell. Work gets the time at which it would end, and runs in that
 // order when somebody next asks. Device memory cannot be touched at any other moment.
+// Time passes only while the host waits, so a slow or busy host changes no outcome.
 #pragma once
 #include <cuda.h>
 #include <sys/mman.h>
@@ -45,10 +46,6 @@ inline void require(bool condition, CUresult error) {
   if (!condition) throw error;
 }
 
-inline double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
 inline thread_local std::vector<CUcontext> context_stack;
 inline thread_local int capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
@@ -62,6 +59,7 @@ struct Machine {
   std::set<CUevent> events;
   unsigned long long next_id = kDevices;
   int captures = 0;
+  double now = 0;
   CUresult crash = CUDA_SUCCESS;
 
   int device() { return context_stack.empty() ? 0 : context_stack.back() - contexts; }
@@ -95,7 +93,7 @@ struct Machine {
     require(target->device == device(), CUDA_ERROR_INVALID_HANDLE);
     if (idle) return;
     if (target->capture) return target->capture->push_back(std::move(work));
-    target->end = std::max(end(target), now()) + work.seconds;
+    target->end = std::max(end(target), now) + work.seconds;
     if (target->blocking) raise(blocking_end_[target->device], target->end);
     raise(device_end[target->device], target->end);
     queue_.emplace(target->end, std::move(work.run));
@@ -104,7 +102,7 @@ struct Machine {
   // These two are called without the lock, as work may need the GIL and a wait must block nobody.
   bool has_passed(double time) {
     if (idle) return true;
-    const double present = now();
+    const double present = advance(0);
     std::lock_guard running(running_);
     for (std::function<void()> work; (work = take(present));) run(work);
     require(!crash, crash);
@@ -112,7 +110,9 @@ struct Machine {
   }
 
   void wait(double time) {
-    while (!has_passed(time)) std::this_thread::sleep_for(std::chrono::microseconds(200));
+    if (has_passed(time)) return;
+    std::this_thread::sleep_for(std::chrono::duration<double>(time - advance(0)));
+    has_passed(advance(time));
   }
 
   void *allocate(size_t size) {
@@ -130,6 +130,12 @@ struct Machine {
   double device_end[kDevices] = {};
 
  private:
+  // Always by a little, so that polling comes to an end.
+  double advance(double time) {
+    std::lock_guard held(lock);
+    return now = std::max(now + 1e-6, time);
+  }
+
   std::function<void()> take(double present) {
     std::lock_guard held(lock);
     if (queue_.empty() || queue_.begin()->first > present) return nullptr;

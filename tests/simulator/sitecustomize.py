@@ -87,11 +87,9 @@ def kernel(op, *args, **kwargs):
     if op._schema.is_mutable:
         given = {id(metas[id(each)]): each for each in tensors}
         result = tree_map_only(torch.Tensor, lambda each: given[id(each)], shapes)
-        tree_map(
-            lambda each, meta: each is None or each.shape == meta.shape or each.resize_(meta.shape),
-            result,
-            shapes,
-        )
+        for each, meta in zip(tree_leaves(result), tree_leaves(shapes), strict=True):
+            if each is not None and each.shape != meta.shape:
+                each.resize_(meta.shape)
         if all(each.is_cuda for each in tensors):
             compute(lambda _: None)
         else:
