@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 from pathlib import Path
 
 import torch
@@ -11,6 +12,9 @@ from timing import Bench
 import mxshim
 import mxshim.torch
 
+# Under tests/simulator, calls to CUDA then take no time, and only the host's share is left.
+SIMULATED = "SIMULATOR_DROPS_WORK" in os.environ
+SECTION = "simulated" if SIMULATED else "gpu"  # of docs/performance.md
 DATA = """
 a, b, y = (torch.rand({size}, device="cuda") for _ in range(3))
 u, v = a.clone().requires_grad_(), b.clone().requires_grad_()
@@ -29,9 +33,11 @@ ROWS = {
             "custom_op": "custom_add_with_workspace(a, b)",
         },
         "on a state": {"mxshim": "state(a, b)", **PEERS},
+        "stateful, plain call": {"mxshim": "lib.stateful_add(a, b)", **PEERS},
         "forward and backward": {
             "mxshim": "torch.autograd.grad(wrapped(u, v), (u, v), y)",
             "custom_op": "torch.autograd.grad(custom_add(u, v), (u, v), y)",
+            "Floor": "torch.autograd.grad(u.view(-1), u, y)",
         },
     },
     2**26: {
@@ -39,7 +45,9 @@ ROWS = {
         "add, `zero_outputs=False`": {"mxshim": "unzeroed.add(a, b)", **PEERS},
     },
 }
-if importlib.util.find_spec("cupy"):
+if SIMULATED:
+    del ROWS[2**26]
+elif importlib.util.find_spec("cupy"):
     DATA += "import cupy; cupy_a, cupy_b = cupy.from_dlpack(a), cupy.from_dlpack(b)"
     ROWS[16]["on CuPy arrays"] = {"mxshim": "lib.add(cupy_a, cupy_b)", **PEERS}
 
@@ -82,7 +90,12 @@ def run(folder):
         launch=launch,
         **custom_ops(launch),
     )
+    group = "Simulated" if SIMULATED else torch.cuda.get_device_name().split()[1]
     for size, rows in ROWS.items():
         bench.run(DATA.format(size=size))
         for title, row in rows.items():
-            measure(torch.cuda.get_device_name().split()[1], title, size, row, bench)
+            measure(group, title, size, row, bench)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        bench.run(DATA.format(size=16))
+        bench.run(f"arguments = ({side.cuda_stream}, *arguments[1:])")
+        measure(group, "add, on a side stream", 16, ROWS[16]["add"], bench)

@@ -49,8 +49,8 @@ def draw_chart(path):
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def publish(on_gpu):
-    write_section("gpu" if on_gpu else "table", [report.HEADER, *map(str, report.rows)])
-    if not on_gpu:
+def publish(section):
+    write_section(section, [report.HEADER, *map(str, report.rows)])
+    if section == "table":
         write_section("notes", ["| Check | Result |", "|---|--:|", *report.notes])
         draw_chart(PAGE.with_suffix(".svg"))

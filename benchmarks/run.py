@@ -38,4 +38,4 @@ if __name__ == "__main__":
     worst = sorted([row for row in report.rows if row.peer], key=report.Row.ratio)[:15]
     print("\nThe worst ratios:", *worst, sep="\n")
     if arguments.publish:
-        publish(on_gpu=arguments.suite == "gpu_calls")
+        publish(importlib.import_module(arguments.suite).SECTION if arguments.suite else "table")
