@@ -60,6 +60,26 @@ def flat(f):
     return custom
 
 
+def own_gradient(f, **options):
+    custom = jax.custom_vjp(lambda x: f(x))
+    custom.defvjp(lambda x: (y := f(x), y / x), lambda slope, dy: (slope * dy,), **options)
+    return custom
+
+
+def own_batching(f):
+    return jax.custom_batching.sequential_vmap(lambda x: f(x))
+
+
+def solving(f):
+    return lambda x: jax.lax.custom_linear_solve(lambda v: v, jnp.float32(x), lambda _, b: f(b))
+
+
+def looping(f):
+    return lambda x: jax.lax.while_loop(
+        lambda carry: carry[0] < 1, lambda carry: (carry[0] + 1, f(carry[1])), (0, x)
+    )[1]
+
+
 # Each gives a function of 1.0, its result, and how many calls it makes.
 PROGRAMS = {
     "equal calls": lambda f: (lambda x: f(x) + f(x), 3, 2),
@@ -84,6 +104,45 @@ def test_each_call_runs_once(tick, name, outer):
     program, expected, calls = PROGRAMS[name](tick)
     assert outer(program)(1.0) == expected
     assert tick(1.0) == calls + 1
+
+
+@pytest.mark.parametrize("inside", [flat, own_gradient, own_batching, solving, looping])
+def test_a_checkpoint_repeats_no_function_that_holds_a_call(tick, inside):
+    function = jax.checkpoint(constant(jax.jit(inside(tick))))
+    assert jax.value_and_grad(function)(1.0) == (1, 1) and tick(1.0) == 2
+
+
+def test_a_checkpoint_does_not_repeat_an_optimized_forward_rule(tick):
+    f = own_gradient(tick, optimize_remat=True)
+    assert jax.value_and_grad(jax.checkpoint(lambda x: f(x) ** 2))(1.0) == (1, 2)
+    assert tick(1.0) == 2
+
+
+@pytest.mark.parametrize(("policy", "repeats"), [("nothing", 1), ("everything", 0)])
+def test_a_checkpoints_policy_decides_the_rest(tick, policy, repeats):
+    calls = []
+    pure = wrap(mxshim.register(lambda x: calls.append(1) or x, "noted"), pure=True)
+    function = jax.checkpoint(
+        lambda x: x * pure(tick(1.0)), policy=getattr(jax.checkpoint_policies, f"{policy}_saveable")
+    )
+    assert jax.value_and_grad(function)(1.0) == (1, 1)
+    assert (len(calls), tick(1.0)) == (1 + repeats, 2)
+
+
+def test_a_checkpoint_that_must_repeat_a_call_is_refused(tick, lib):
+    def stopped(f):
+        return lambda x: x * jax.lax.stop_gradient(looping(f)(x))
+
+    pure = wrap(lib.scale, factor=2, pure=True)
+    with pytest.raises(ValueError, match="while_loop with differentiated inputs"):
+        jax.grad(jax.checkpoint(stopped(tick)))(1.0)
+    assert jax.grad(jax.checkpoint(stopped(pure)))(1.0) == 2
+    with jax._src.config.remat3(True):
+        for differentiate in (jax.vjp, jax.linearize):
+            with pytest.raises(ValueError, match="twice under jax_remat3"):
+                differentiate(jax.checkpoint(constant(own_gradient(tick))), 1.0)
+        assert jax.grad(jax.checkpoint(pure))(1.0) == 2
+        assert jax.checkpoint(tick)(1.0) == 1
 
 
 def test_a_jitted_call_stays_in_a_scan_after_use_elsewhere(tick):

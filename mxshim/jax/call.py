@@ -32,5 +32,9 @@ class Call(NamedTuple):
     batch: Shape = ()
     eager: bool = False
 
+    @property
+    def is_pure(self) -> bool:
+        return self.subject.is_pure and not self.ticket
+
     def __repr__(self) -> str:
         return f"{self.subject.name}.{self.plan.phase}"

@@ -12,7 +12,7 @@ from mxshim.host.attrs import Attrs, pack, unpack
 from mxshim.host.op import Op
 from mxshim.host.plan import Plan
 from mxshim.host.planner import Planner
-from mxshim.jax import gradients, streams  # noqa: F401 (gives run_p its derivative)
+from mxshim.jax import gradients, once, streams  # noqa: F401 (the first two give JAX rules)
 from mxshim.jax.call import Call, Subject
 from mxshim.jax.internals import varying_alike
 from mxshim.jax.primitive import run_p

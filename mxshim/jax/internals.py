@@ -1,5 +1,5 @@
 # mypy: allow-untyped-calls
-"""All that mxshim uses of JAX's experimental and private parts, so that only this follows them.
+"""JAX's experimental and private parts, so that only this and once.py have to follow them.
 
 Private names are looked up on import, so that a JAX without one fails then, and not in a call.
 """
@@ -7,7 +7,7 @@ Private names are looked up on import, so that a JAX without one fails then, and
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,13 +17,9 @@ from jax._src import effects
 from jax._src.core import abstract_token
 from jax._src.dispatch import runtime_tokens
 from jax._src.interpreters.pxla import ExecuteReplicated
-from jax._src.lax.control_flow import loops
-from jax.ad_checkpoint import Recompute
 from jax.core import ShapedArray
-from jax.extend.core import Effect, Primitive, Var, jaxprs_in_params
-from jax.extend.core.primitives import scan_p
+from jax.extend.core import Effect
 from jax.interpreters import mlir
-from jax.interpreters.partial_eval import partial_eval_jaxpr_custom_rules as checkpoint_rules
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec, get_abstract_mesh
 
 from mxshim.dtype import DType
@@ -123,68 +119,3 @@ def executing() -> set[FrameType]:
     """Return a frame for each program with an effect that some thread is dispatching now."""
     stacks = map(traceback.walk_stack, sys._current_frames().values())
     return {frame for stack in stacks for frame, _ in stack if frame.f_code is _DISPATCH}
-
-
-def keep_in_place(primitive: Primitive, is_pure: Callable[..., bool]) -> None:
-    """Stop differentiation from repeating an impure call, or sharing it among a scan's steps."""
-
-    def never_recompute(policy: Any, unknown: Any, staged: Any, eqn: Any) -> Any:
-        count = len(eqn.outvars)
-        known = not any(unknown)
-        avals = [each.aval for each in eqn.invars]
-        if known and not (is_pure(**eqn.params) and _recomputes(policy, eqn, avals)):
-            return eqn, None, [False] * count, [False] * count, []
-        saved = [x for x, has in zip(eqn.invars, staged, strict=True) if type(x) is Var and not has]
-        return eqn if known else None, eqn, [not known] * count, [True] * count, saved
-
-    def impure_calls(eqns: Iterable[Any]) -> Iterator[Any]:
-        own = (eqn for eqn in _at_any_depth(eqns) if eqn.primitive is primitive)
-        return (eqn.params["call"] for eqn in own if not is_pure(**eqn.params))
-
-    checkpoint_rules[primitive] = never_recompute
-    if jax.__version_info__ < (0, 12, 2) or hasattr(loops, "_scan_known_hoisting"):
-        _stop_hoisting(impure_calls)
-
-
-def _recomputes(policy: Any, eqn: Any, avals: list[Any]) -> bool:
-    choice = policy(eqn.primitive, *avals, **eqn.params)
-    return choice is False or choice is Recompute
-
-
-def _at_any_depth(eqns: Iterable[Any]) -> Iterator[Any]:
-    waiting, seen = list(eqns), set[Any]()
-    while waiting:
-        yield (eqn := waiting.pop())
-        for jaxpr in set(jaxprs_in_params(eqn.params)) - seen:
-            seen.add(jaxpr)
-            waiting += jaxpr.eqns
-
-
-def _stop_hoisting(impure_calls: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
-    """Before 0.12.2, JAX moves what has constant inputs out of a scan that it differentiates.
-
-    It ignores effects and tells a primitive nothing, so the two places that do it are wrapped. It
-    does leave what depends on a Ref, but reading one would slow every call's dispatch.
-    """
-    private: Any = loops
-    hoist, split = private._scan_known_hoisting, checkpoint_rules[scan_p]
-
-    def hoist_if_pure(body: Any, constants: Any, num_residuals: int, *more: Any) -> Any:
-        if any(impure_calls(body.eqns)):
-            return body, constants, [False] * num_residuals, []
-        return hoist(body, constants, num_residuals, *more)
-
-    def split_or_refuse(*arguments: Any) -> Any:
-        # Under checkpoint the move cannot be switched off, but what was moved precedes the loop.
-        parts: Any = split(*arguments)
-        *moved, _ = parts[0].params["call_jaxpr"].eqns
-        if call := next(impure_calls(moved), None):
-            raise ValueError(
-                f"{call.subject.name} has the same inputs at each step of a scan inside "
-                f"jax.checkpoint, so JAX {jax.__version__} would run it only once; checkpoint the "
-                "scan's body instead, use JAX 0.12.2 or later, or wrap(pure=True) if it is "
-                "neither random nor stateful"
-            )
-        return parts
-
-    private._scan_known_hoisting, checkpoint_rules[scan_p] = hoist_if_pure, split_or_refuse

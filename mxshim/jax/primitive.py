@@ -22,10 +22,6 @@ run_p = Primitive("mxshim")
 run_p.multiple_results = True
 
 
-def _is_pure(call: Call) -> bool:
-    return call.subject.is_pure and not call.ticket
-
-
 def result_types(call: Call, operands: Sequence[Any] = ()) -> list[ShapedArray]:
     specs = [*call.plan.outputs, *[((), tickets.DTYPE)] * (call.ticket == "issues")]
     return [internals.array_type(call.batch + shape, dtype, operands) for shape, dtype in specs]
@@ -36,12 +32,12 @@ def _abstract(*operands: Any, call: Call) -> tuple[list[ShapedArray], set[Any]]:
     if call.streams:
         return results, {internals.RUNS_IN_ORDER}
     # Effects are slow, and needed only where dropping a call whose results are unused would show.
-    shows = not _is_pure(call) and (call.subject.planner.stateful or not results)
+    shows = not call.is_pure and (call.subject.planner.stateful or not results)
     return results, {internals.RUNS} if shows else set()
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
-    if internals.is_partitioned(context) and not _is_pure(call):
+    if internals.is_partitioned(context) and not call.is_pure:
         raise ValueError(
             f"{call.subject.name} would run once on each of several devices; use jax.shard_map, "
             "or wrap(pure=True) if it is neither random nor stateful"
@@ -52,7 +48,7 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
     num_bytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in avals)
     callback = callback_for(call, len(operands), num_bytes)
     return internals.emit_callback(
-        context, operands, callback, impure=not _is_pure(call), ordered=call.streams is not None
+        context, operands, callback, impure=not call.is_pure, ordered=call.streams is not None
     )
 
 
@@ -103,4 +99,3 @@ run_p.def_impl(_run_eagerly)
 mlir.register_lowering(run_p, _refuse_device)
 mlir.register_lowering(run_p, _lower, platform="cpu", cacheable=False)
 batching.fancy_primitive_batchers[run_p] = _batch
-internals.keep_in_place(run_p, _is_pure)
