@@ -43,7 +43,7 @@ class Driver:
     def __init__(self):
         self.log, self.faults = [], []
         self.events, self.states, self.uploads = {}, {}, {}
-        self.capturing, self.broken = set(), False
+        self.capturing, self.broken, self.creators_queue_work = set(), False, False
         self._tails, self._ids, self._launches = {}, {}, []
         self._handles = itertools.count(1000)
         self._thread = threading.local()
@@ -214,6 +214,8 @@ class Driver:
             self.on(device)
             self.require(self.broken or not self.running(state), "a state is destroyed too early")
             self.states.update({state: device}) if created else self.states.pop(state)
+            if created and self.creators_queue_work:
+                self.launch(0, device, (state,))
 
         self._hooks = {"on_launch": on_launch, "on_state": on_state}
         for name, hook in self._hooks.items():

@@ -1,5 +1,6 @@
 """Ownership and ordering on a GPU, against the stand-in. test_gpu.py has the real thing."""
 
+import contextlib
 import copy
 import gc
 import inspect
@@ -331,6 +332,38 @@ def test_the_state_of_a_plain_call_outlives_the_call(ops, driver, cupy):
     assert not alive()
 
 
+@pytest.mark.parametrize("stream", [0, 11])
+@pytest.mark.parametrize("attrs", [{}, {"fail": 1}, {"error": 9}, {"creation_error": 2}])
+def test_a_state_waits_for_what_its_creator_queued(ops, driver, cupy, stream, attrs):
+    driver.creators_queue_work, cupy.stream, x = True, stream, cupy.ndarray(X, 1)
+    for call in (lambda: ops.count(x, **attrs), lambda: ops.count.create_state(x, **attrs)(x)):
+        with pytest.raises(mxshim.OpError) if attrs else contextlib.nullcontext():
+            call()
+        gc.collect()
+        mxshim.cuda.synchronize()
+        assert not driver.faults and not alive()
+
+
+@pytest.mark.parametrize("function", ["record_event", "wait_for_event"])
+def test_a_plain_call_that_cannot_mark_its_work_waits_for_it(
+    ops, driver, cupy, monkeypatch, function
+):
+    driver.creators_queue_work, x = True, cupy.ndarray(X)
+    cupy.stream = int(function == "wait_for_event")
+    monkeypatch.setattr(real_driver, function, lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ops.count(x)
+    gc.collect()
+    assert driver.waits() == [("synchronize", 0)] and not alive()
+
+
+def test_an_error_does_not_keep_a_state_whose_creator_failed(ops, cupy):
+    for call in (ops.count, ops.count.create_state):
+        with pytest.raises(mxshim.OpError, match="state creation") as caught:
+            call(cupy.ndarray(X), creation_error=2)
+        assert caught.tb and not alive()
+
+
 def test_a_state_is_destroyed_even_if_its_device_failed(ops, driver, cupy):
     state = ops.count.create_state(cupy.ndarray(X))
     state(cupy.ndarray(X))
@@ -356,7 +389,7 @@ def test_exit_and_fork(library_path):
         x = cupy.ndarray(np.ones(2, "f4"), 1)
         state, event = ops.count.create_state(x), mxshim.cuda.Event()
         state(x)
-        mxshim.seed(2), state(x), driver.log.clear()
+        mxshim.seed(2), state(x), ops.count(x), driver.log.clear()
         if not os.fork():
             assert mxshim.host.random.latest is mxshim.cuda.lanes._seed is None
             driver.enter = mxshim.cuda.driver.enter = None
@@ -367,7 +400,7 @@ def test_exit_and_fork(library_path):
         os.wait()
     """
     done = run_python(code, library_path("pretend_gpu"), OPS.parent)
-    assert (done.stdout, done.stderr) == ("1 []\n1 {} []\n", "")
+    assert (done.stdout, done.stderr) == ("2 []\n1 {} []\n", "")
 
 
 # PyTorch

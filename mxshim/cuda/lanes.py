@@ -41,10 +41,10 @@ class Lane:
     Its methods expect its device to be current.
     """
 
-    __slots__ = ("_blocks", "_event", "_handle", "_kept", "_pool", "capturing", "random", "stream")
+    __slots__ = ("_blocks", "_event", "_handle", "_kept", "capturing", "pool", "random", "stream")
 
     def __init__(self, pool: EventPool, stream: int, random: int, capturing: bool) -> None:
-        self._pool, self.stream, self.random = pool, stream, random
+        self.pool, self.stream, self.random = pool, stream, random
         self.capturing = capturing  # a stream has another lane while its work goes into a graph
         self._blocks: list[Block] = []
         self._event: Event | None = None  # after the last launch that used any of those
@@ -72,7 +72,7 @@ class Lane:
         with _lock:
             if blocks:
                 if self._event is None:
-                    self._event = Event(self._pool.device)
+                    self._event = Event(self.pool.device)
                     self._handle = self._event.get_event().handle
                 driver.record_event(self._handle, self.stream)
                 self._blocks += blocks
@@ -91,11 +91,14 @@ class Lane:
         if self.capturing:
             return
         with _lock:
-            self._kept.append((ticket or self._pool.record(self.stream), held))
+            self._kept.append((ticket or self.pool.record(self.stream), held))
             busy[self] = None
             overdue = self._kept[-MOST_KEPT - 1][0] if len(self._kept) > MOST_KEPT else None
         if overdue:
             overdue.synchronize()
+
+    def kept(self) -> list[object]:
+        return [held for _, held in self._kept.copy()]
 
     def random_states(self) -> bytes | None:
         """Wait for the stream, and return its states. During a capture there is no telling."""

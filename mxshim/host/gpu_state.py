@@ -1,4 +1,4 @@
-"""A state whose kernels may still be running after its call has returned."""
+"""States whose kernels may still be running after their calls have returned."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ from mxshim import handle
 from mxshim._fastcall import Owner
 from mxshim.cuda import driver
 from mxshim.cuda.event import Event, on_device
-from mxshim.cuda.lanes import Lane, inherited
+from mxshim.cuda.lanes import Lane, busy, inherited
 from mxshim.cuda.pool import Ticket
 
 _open: weakref.WeakValueDictionary[int, "GpuState"] = weakref.WeakValueDictionary()
@@ -99,8 +99,49 @@ class GpuState:
             self.close()
 
 
+class PassingState:
+    """The same for a plain call. With one launch and no user, it needs no event or lock."""
+
+    __slots__ = ("_gpu", "_owner", "_ticket")
+
+    def __init__(self, create: Callable[[], Owner], gpu: int) -> None:
+        self._gpu = gpu
+        self._ticket: Ticket | None = None
+        self._owner: Owner | None = None
+        self._owner = create()
+
+    def begin(self, lane: Lane) -> Owner | None:
+        if lane.stream:  # after its creator's work
+            lane.pool.record().wait(lane.stream)
+        return self._owner
+
+    def end(self, lane: Lane) -> None:
+        self._ticket = lane.pool.record(lane.stream)
+        lane.keep(self, self._ticket)
+
+    def close(self, patience: float = -1) -> None:
+        if self._owner:
+            on_device(self._gpu, self._destroy, self._owner)
+
+    def _destroy(self, owner: Owner) -> None:
+        try:
+            if self._ticket:
+                self._ticket.synchronize()
+            else:  # its call failed before it could mark what was queued
+                driver.synchronize()
+        finally:
+            self._owner = None
+            owner.close()
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():  # a forked child keeps its parent's lanes, and so these
+            self.close()
+
+
 def _close_all() -> None:
-    for state in reversed(list(_open.values())):
+    kept = [each for lane in list(busy) for each in lane.kept() if isinstance(each, PassingState)]
+    states: list[GpuState | PassingState] = [*_open.values(), *kept]
+    for state in reversed(states):
         try:
             state.close(patience=1)
         except RuntimeError as error:  # the others must still close

@@ -1,8 +1,9 @@
 """Python's part of launching a plan on a stream: its memory, its state and its errors."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from mxshim import _fastcall
 from mxshim.abi import address_of, ffi
@@ -11,7 +12,7 @@ from mxshim.cuda.event import on_device
 from mxshim.cuda.lanes import Block, Lane
 from mxshim.errors import OpError, WorkspaceError
 from mxshim.host import random
-from mxshim.host.gpu_state import GpuState
+from mxshim.host.gpu_state import GpuState, PassingState
 from mxshim.host.plan import Plan
 from mxshim.host.planner import Planner
 from mxshim.kinds import GpuKind
@@ -19,6 +20,8 @@ from mxshim.symbols import CudaRuntime
 from mxshim.tensor import Spec
 
 _BLOCK_ALIGNMENT = 256  # CUDA promises this much, and the frameworks' allocators keep to it
+
+_State = TypeVar("_State", GpuState, PassingState)
 
 lanes.reseed(random.latest)
 random.listeners.append(lanes.reseed)
@@ -83,22 +86,25 @@ class Launch(_fastcall.Launch):
         return self
 
     def create_state(self) -> GpuState:
-        gpu = self.memory.gpu
+        return on_device(self.memory.gpu, lambda: self._create(GpuState))
+
+    def _create(self, holder: type[_State]) -> _State:
         try:
-            state = on_device(gpu, GpuState, self.plan.create_state, gpu)
+            state = holder(self.plan.create_state, self.memory.gpu)
         finally:  # even after a failure, or the next call would be blamed
             code = self.runtime and self.runtime.last_error()
         if code:
-            self._kernel_failed(code, "state creation")
+            with contextlib.closing(state):  # now, and not when the traceback goes
+                self._kernel_failed(code, "state creation")
         return state
 
-    def _begin(self, lane: Lane, state: GpuState | None) -> tuple[GpuState, _fastcall.Owner]:
+    def _begin(self, lane: Lane, given: GpuState | None) -> tuple[object, _fastcall.Owner | None]:
         if lane.capturing:
             raise OpError(
                 f"{self.plan.name} has a state, which a CUDA graph would not advance on replay; "
                 "call it outside the capture"
             )
-        state = state or self.create_state()
+        state = given or self._create(PassingState)
         return state, state.begin(lane)
 
     def _workspace(self, lane: Lane, blocks: list[Block], size: int) -> int:
@@ -119,7 +125,7 @@ class Launch(_fastcall.Launch):
         raise driver.error(f"{self.plan.context()}: a call to CUDA's driver", code)
 
 
-def _end(lane: Lane, blocks: list[Block], state: GpuState | None) -> None:
+def _end(lane: Lane, blocks: list[Block], state: GpuState | PassingState | None) -> None:
     """Follows any launch that had a state or blocks, or that found some lane holding those."""
     if state:
         state.end(lane)
