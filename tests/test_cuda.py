@@ -373,6 +373,23 @@ def test_a_state_is_destroyed_even_if_its_device_failed(ops, driver, cupy):
     assert state.closed and not driver.states
 
 
+def test_exit_destroys_states_newest_first(ops, driver, cupy, monkeypatch):
+    x, lasting = cupy.ndarray(X), []
+    for cupy.stream in (1, 2, 1):
+        ops.count(x)
+        lasting.append(ops.count.create_state(x))
+    created, destroyed = list(driver.states), []
+
+    class Watched(dict):
+        def pop(self, state):
+            destroyed.append(state)
+            return super().pop(state)
+
+    monkeypatch.setattr(driver, "states", Watched(driver.states))
+    mxshim.host.gpu_state._close_all()
+    assert len(created) == 6 and destroyed == created[::-1]
+
+
 def test_exit_and_fork(library_path):
     code = """
         sys.path.insert(0, sys.argv[2])
@@ -394,7 +411,7 @@ def test_exit_and_fork(library_path):
             assert mxshim.host.random.latest is mxshim.cuda.lanes._seed is None
             driver.enter = mxshim.cuda.driver.enter = None
             del state, event
-            mxshim.seed(1)
+            mxshim.seed(1), mxshim.host.gpu_state._close_all()
             print(len(driver.states), driver.faults, flush=True)
             os._exit(0)
         os.wait()

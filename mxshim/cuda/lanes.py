@@ -97,9 +97,6 @@ class Lane:
         if overdue:
             overdue.synchronize()
 
-    def kept(self) -> list[object]:
-        return [held for _, held in self._kept.copy()]
-
     def random_states(self) -> bytes | None:
         """Wait for the stream, and return its states. During a capture there is no telling."""
         return None if self.capturing else driver.download(self.random, philox.SIZE, self.stream)

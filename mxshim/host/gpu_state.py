@@ -12,10 +12,10 @@ from mxshim import handle
 from mxshim._fastcall import Owner
 from mxshim.cuda import driver
 from mxshim.cuda.event import Event, on_device
-from mxshim.cuda.lanes import Lane, busy, inherited
+from mxshim.cuda.lanes import Lane, inherited
 from mxshim.cuda.pool import Ticket
 
-_open: weakref.WeakValueDictionary[int, "GpuState"] = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[int, "GpuState | PassingState"] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 
@@ -102,7 +102,7 @@ class GpuState:
 class PassingState:
     """The same for a plain call. With one launch and no user, it needs no event or lock."""
 
-    __slots__ = ("_gpu", "_owner", "_ticket")
+    __slots__ = ("__weakref__", "_gpu", "_owner", "_ticket")
 
     def __init__(self, create: Callable[[], Owner], gpu: int) -> None:
         self._gpu = gpu
@@ -117,6 +117,7 @@ class PassingState:
 
     def end(self, lane: Lane) -> None:
         self._ticket = lane.pool.record(lane.stream)
+        _open[next(_serials)] = self  # only now, as there is no lock to keep exit from its call
         lane.keep(self, self._ticket)
 
     def close(self, patience: float = -1) -> None:
@@ -139,9 +140,7 @@ class PassingState:
 
 
 def _close_all() -> None:
-    kept = [each for lane in list(busy) for each in lane.kept() if isinstance(each, PassingState)]
-    states: list[GpuState | PassingState] = [*_open.values(), *kept]
-    for state in reversed(states):
+    for state in reversed(list(_open.values())):
         try:
             state.close(patience=1)
         except RuntimeError as error:  # the others must still close
@@ -149,3 +148,4 @@ def _close_all() -> None:
 
 
 handle.before_states.append(_close_all)
+os.register_at_fork(after_in_child=_open.clear)  # a child cannot use its parent's CUDA
