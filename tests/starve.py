@@ -3,6 +3,7 @@
 Prints, as JSON, what came of each refusal.
 """
 
+import contextvars
 import ctypes
 import gc
 import itertools
@@ -95,4 +96,7 @@ if __name__ == "__main__":
     describe_code()
     gc.collect()
     gc.freeze()
-    print(json.dumps({name: list(sweep(each, sound)) for name, each in group.items()}))
+    # NumPy's allocator is a context variable. If its hash chances to end like another's, CPython
+    # leaks a node when a change of it is refused memory. In a new context it has no neighbour.
+    sweeps = {name: sweep(each, sound) for name, each in group.items()}
+    print(json.dumps({name: contextvars.Context().run(list, s) for name, s in sweeps.items()}))
