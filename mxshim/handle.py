@@ -35,4 +35,6 @@ def live_objects() -> dict[str, int]:
     "function", "extension" and "array" (those made by C) count values that have a reference, and
     "handle" counts the references to C's values and to libmxnet's that Python holds.
     """
-    return {name: lib.mxshim_live_count(kind) for name, kind in _KINDS.items()}
+    counts = {name: lib.mxshim_live_count(kind) for name, kind in _KINDS.items()}
+    counts["state"] += lib.mxshim_live_count(lib.MXSHIM_KIND_GPU_STATE)
+    return counts

@@ -390,11 +390,13 @@ def test_exit_destroys_states_newest_first(ops, driver, cupy, monkeypatch):
     assert len(created) == 6 and destroyed == created[::-1]
 
 
-def test_exit_and_fork(library_path):
-    code = """
+@pytest.fixture
+def until_exit(library_path):
+    """Runs code in a new process, and gives what it printed. `last()` runs after mxshim's exit."""
+    start = """
         sys.path.insert(0, sys.argv[2])
-        import atexit
-        atexit.register(lambda: print(len(driver.waits()), driver.states, driver.faults))
+        import atexit, ctypes, threading
+        atexit.register(lambda: last())
         import mxshim, mxshim.cuda, stand_in
         driver = stand_in.Driver()
         for name in dir(driver):
@@ -404,20 +406,69 @@ def test_exit_and_fork(library_path):
         ops = mxshim.load(sys.argv[1])
         driver.attach(ops.path)
         x = cupy.ndarray(np.ones(2, "f4"), 1)
-        state, event = ops.count.create_state(x), mxshim.cuda.Event()
+
+        def abort_in_any_destructor():
+            abort = ctypes.cast(ctypes.CDLL(None).abort, ctypes.c_void_p)
+            ctypes.c_void_p.in_dll(ctypes.CDLL(str(ops.path)), "on_state").value = abort.value
+    """
+
+    def run(code):
+        done = run_python(start + code, library_path("pretend_gpu"), OPS.parent)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    return run
+
+
+def test_exit_and_fork(until_exit):
+    code = """
+        last = lambda: print(len(driver.waits()), driver.states, driver.faults, flush=True)
+        state, other = ops.count.create_state(x), ops.count.create_state(x)
+        event = mxshim.cuda.Event()
         state(x)
         mxshim.seed(2), state(x), ops.count(x), driver.log.clear()
         if not os.fork():
             assert mxshim.host.random.latest is mxshim.cuda.lanes._seed is None
             driver.enter = mxshim.cuda.driver.enter = None
+            abort_in_any_destructor()
+            last = lambda: print(len(driver.states), driver.faults)
             del state, event
-            mxshim.seed(1), mxshim.host.gpu_state._close_all()
-            print(len(driver.states), driver.faults, flush=True)
-            os._exit(0)
-        os.wait()
+            mxshim.seed(1)
+            sys.exit()
+        assert os.wait()[1] == 0
     """
-    done = run_python(code, library_path("pretend_gpu"), OPS.parent)
-    assert (done.stdout, done.stderr) == ("2 []\n1 {} []\n", "")
+    assert until_exit(code) == "3 []\n1 {} []\n"
+
+
+@pytest.mark.parametrize("call", ["ops.count", "ops.count.create_state(x)"])
+def test_exit_leaves_a_state_whose_call_is_still_launching(until_exit, call):
+    code = f"""
+        inside, leave, launch = threading.Event(), threading.Event(), driver.launch
+        driver.launch = lambda *arguments: (launch(*arguments), inside.set(), leave.wait())
+        call = {call}
+        thread = threading.Thread(target=call, args=[x], daemon=True)
+        thread.start(), inside.wait()
+        mxshim.handle.before_states.append(leave.set)
+
+        def last():
+            thread.join()
+            print(len(driver.states), driver.faults)
+            abort_in_any_destructor()
+    """
+    assert until_exit(code) == "1 []\n"
+
+
+def test_a_state_made_after_exit_is_destroyed_only_if_closed(until_exit):
+    code = """
+        def last():
+            global state
+            with ops.count.create_state(x) as closed:
+                state = ops.count.create_state(x)
+                closed(x), state(x), ops.count(x)
+            print(len(driver.states), driver.faults)
+            abort_in_any_destructor()
+    """
+    assert until_exit(code) == "2 []\n"
 
 
 # PyTorch

@@ -147,7 +147,10 @@ void mxshim_owner_leave(MXShimOwner *owner) {
 }
 
 static void close_locked(MXShimOwner *owner, bool abandon) {
-  if (!owner->status) owner->status = MXSHIM_CLOSED;
+  if (!owner->status) {
+    owner->status = MXSHIM_CLOSED;
+    if (abandon && owner->kind == MXSHIM_KIND_GPU_STATE) forget(owner);
+  }
   const bool worth_waiting = owner->live && !all_closed;
   const bool holding = (worth_waiting || !holder_of(owner)) && take_turn(owner) == MXSHIM_OK;
   owner->abandoned |= abandon;

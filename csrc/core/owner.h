@@ -22,6 +22,8 @@ enum {
   /* At exit these close in this order, so the first may depend on the second. */
   MXSHIM_KIND_STATE,
   MXSHIM_KIND_PYTHON_STATE,
+  /* Only mxshim_owner_close destroys this, as only its caller can know that no kernel uses it. */
+  MXSHIM_KIND_GPU_STATE,
   /* These end with their last reference, which C may still hold and use after Python has gone. */
   MXSHIM_KIND_FUNCTION,
   MXSHIM_KIND_ARRAY,
@@ -33,7 +35,7 @@ enum {
 /* How many pointers of this kind have not been destroyed yet. */
 long mxshim_live_count(int kind);
 
-/* Closes every state, newest first. From here on, no close waits without a bound. */
+/* Closes every CPU state, newest first. From here on, no close waits without a bound. */
 void mxshim_close_all(void);
 /* end cdef */
 
@@ -51,7 +53,7 @@ void mxshim_owner_leave(MXShimOwner *owner);
 int mxshim_owner_close(MXShimOwner *owner);
 int mxshim_owner_is_closed(MXShimOwner *owner);
 
-/* Closes, then gives up the owner itself. */
+/* Closes, then gives up the owner itself. A GPU state that is still open is left undestroyed. */
 int mxshim_owner_free(MXShimOwner *owner);
 
 /* Gives other threads a bounded time to come out of every library. */

@@ -1,6 +1,7 @@
 // States, and the call itself.
 #include <alloca.h>
 
+#include <cstring>
 #include <memory>
 
 #include "host/guard.h"
@@ -110,9 +111,11 @@ int invoke(const MXShimPlan *head, MXShimOwner *owner, MXShimCall *call) {
 
 int create_state(const MXShimPlan *head, MXShimOwner **owner) {
   return allocating([&] {
-    auto state = std::make_unique<State>(State{head->host});
-    if (const int status = construct(*static_cast<const Plan *>(head), *state)) return status;
-    *owner = mxshim_owner_new(MXSHIM_KIND_STATE, state.get(), destroy_state);
+    const Plan &plan = *static_cast<const Plan *>(head);
+    auto state = std::make_unique<State>(State{plan.host});
+    if (const int status = construct(plan, *state)) return status;
+    const int kind = std::strcmp(plan.device, "gpu") ? MXSHIM_KIND_STATE : MXSHIM_KIND_GPU_STATE;
+    *owner = mxshim_owner_new(kind, state.get(), destroy_state);
     if (!*owner) {
       destruct(*state);
       throw std::bad_alloc();

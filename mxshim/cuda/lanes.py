@@ -23,7 +23,7 @@ _seed: int | None = None
 # The lanes that hold something.
 busy: dict["Lane", None] = {}
 # A forked child cannot use its parent's CUDA, not even to free anything, so that stays here.
-inherited: list[object] = []
+_inherited: list[object] = []
 
 
 class Block(NamedTuple):
@@ -175,7 +175,7 @@ def reseed(seed: int | None) -> None:
 
 def _abandon_in_child() -> None:
     global _lock, _seed
-    inherited.extend([*_devices.values(), *busy])
+    _inherited.extend([*_devices.values(), *busy])
     _devices.clear()
     busy.clear()
     _lock, _seed = threading.RLock(), None

@@ -12,7 +12,7 @@ from mxshim import handle
 from mxshim._fastcall import Owner
 from mxshim.cuda import driver
 from mxshim.cuda.event import Event, on_device
-from mxshim.cuda.lanes import Lane, inherited
+from mxshim.cuda.lanes import Lane
 from mxshim.cuda.pool import Ticket
 
 _open: weakref.WeakValueDictionary[int, "GpuState | PassingState"] = weakref.WeakValueDictionary()
@@ -93,9 +93,7 @@ class GpuState:
             self._owner.close()
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if self._process and not is_finalizing():
-            if self._process != os.getpid():
-                inherited.append(self._owner)
+        if not is_finalizing():
             self.close()
 
 
@@ -140,9 +138,10 @@ class PassingState:
 
 
 def _close_all() -> None:
-    for state in reversed(list(_open.values())):
+    for reference in reversed(_open.valuerefs()):  # in one step, as other threads may add more
         try:
-            state.close(patience=1)
+            if state := reference():
+                state.close(patience=1)
         except RuntimeError as error:  # the others must still close
             print(f"mxshim: at exit: {error}", file=sys.stderr)
 
