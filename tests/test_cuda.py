@@ -115,6 +115,23 @@ def test_an_event_ends_on_its_device_after_its_work(driver, end):
         _ = weak.handle
 
 
+def test_a_finalizer_in_a_cycle_finds_its_events_whole(driver):
+    seen = []
+
+    class Holder:
+        def __del__(self):
+            seen.extend([self.event.query(), self.weak.expired, self.ticket.query()])
+
+    driver.launch(1, 0)
+    event, pool = Event(), EventPool()  # older than their holder, so the collector meets them first
+    event.record(1)
+    ticket, holder = pool.record(1), Holder()
+    vars(holder).update(event=event, weak=event.get_event(), pool=pool, ticket=ticket, cycle=holder)
+    del event, pool, ticket, holder
+    gc.collect()
+    assert (seen, driver.faults, driver.events) == ([False, False, False], [], {})
+
+
 def test_an_event_has_one_owner(driver):
     event = Event()
     weak = event.get_event()

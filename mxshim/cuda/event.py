@@ -1,5 +1,6 @@
 """A CUDA event with one owner, as MXNet's CUDAEvent has."""
 
+import ctypes
 import operator
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 from mxshim.cuda import driver
 
 _Result = TypeVar("_Result")
+_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
 def on_device(device: int, action: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -35,10 +37,14 @@ def stream_handle(stream: Any) -> int:
 class _Native:
     """The event itself. Calls hold a reference, so it is never destroyed under one."""
 
-    __slots__ = ("__weakref__", "device", "handle", "owned", "process")
+    __slots__ = ("__weakref__", "device", "handle", "owned", "process", "reference")
 
     def __init__(self, device: int, timing: bool) -> None:
         self.process = None
+        # The collector would destroy this, and clear its weak reference, while a finalizer in the
+        # same cycle could still use them. It sees neither now, and this can be in no cycle.
+        _untrack(self)
+        self.reference = weakref.ref(self)
         self.handle = on_device(device, driver.create_event, timing)
         self.device, self.owned, self.process = device, True, os.getpid()
 
@@ -152,7 +158,7 @@ class WeakEvent:
     __slots__ = ("_reference",)
 
     def __init__(self, native: _Native) -> None:
-        self._reference = weakref.ref(native)
+        self._reference = native.reference
 
     @property
     def expired(self) -> bool:

@@ -43,8 +43,8 @@ class GpuState:
         self._weak = self._event.get_event()
         self._handle = self._weak.handle
         self._owner = create()
-        self._process = os.getpid()
         self._lock = threading.RLock()
+        self._process = os.getpid()
         self._lane: Lane | None = None  # of its last launch
         # Whether a user holds it. If not, its stream does, so that nobody has to wait for it.
         self.lasting = False
