@@ -88,7 +88,8 @@ def functions_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def libraries(library_path, functions_path):
     """What the groups of paths.py take."""
-    operators = {name: str(library_path(name)) for name in ("sound", "faulty", "sparse")}
+    names = ("sound", "faulty", "sparse", "pretend_gpu")
+    operators = {name: str(library_path(name)) for name in names}
     return {**operators, "functions": str(functions_path)}
 
 

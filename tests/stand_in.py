@@ -6,13 +6,17 @@ real CUDA would punish goes into `faults`.
 
 import ctypes
 import dataclasses
+import inspect
 import itertools
+import sys
 import threading
 import types
 import weakref
 
 import numpy as np
 
+import mxshim
+from mxshim.cuda import driver as real_driver
 from mxshim.errors import CudaError
 
 DEVICES = 2
@@ -200,6 +204,12 @@ class Driver:
 
         return call
 
+    def install(self, assign=setattr):
+        for name, value in vars(real_driver).items():
+            if inspect.isroutine(value) and not name.startswith("_"):
+                assign(real_driver, name, getattr(self, name))
+        return self
+
     def attach(self, path):
         """Hear from the kernels of tests/ops/pretend_gpu.cc."""
         pointer, number = ctypes.c_void_p, ctypes.c_int
@@ -220,6 +230,14 @@ class Driver:
         self._hooks = {"on_launch": on_launch, "on_state": on_state}
         for name, hook in self._hooks.items():
             pointer.in_dll(ctypes.CDLL(str(path)), name).value = ctypes.cast(hook, pointer).value
+
+
+def for_whole_process(path):
+    """Return an installed driver, its CuPy, and the operators of pretend_gpu.cc at `path`."""
+    driver, ops = Driver().install(), mxshim.load(path)
+    cupy = sys.modules["cupy"] = pretend_cupy(driver)
+    driver.attach(ops.path)
+    return driver, cupy, ops
 
 
 def pretend_cupy(driver):

@@ -5,6 +5,7 @@ Prints, as JSON, what came of each refusal.
 
 import contextvars
 import ctypes
+import functools
 import gc
 import itertools
 import json
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import paths
+import stand_in
 
 import mxshim
 from mxshim.abi import lib
@@ -78,6 +80,33 @@ def sweep(path, sound):
         path()
 
 
+def launches(libraries):
+    """On the stand-in, whose record grows, so test_gpu.py counts these paths' references."""
+    driver, cupy, ops = stand_in.for_whole_process(libraries["pretend_gpu"])
+    x, zero, out = map(cupy.ndarray, (paths.X, 0 * paths.X, paths.OUT))
+    state, cupy.stream = ops.count.create_state(x), 1
+
+    def leaving_all_in_order(path):
+        try:
+            return path()
+        finally:
+            mxshim.cuda.synchronize()
+            faults, driver.faults = driver.faults, []
+            assert (faults, driver.entered, state._owner._lock._is_owned()) == ([], [], False)
+
+    named = {
+        "hit": lambda: paths.gives(4, ops.twice(x).host),
+        "miss": lambda: paths.gives(4, paths.cold(ops.twice)(x).host),
+        "out": lambda: paths.gives(4, ops.twice(x, out=out).host),
+        "staged": lambda: paths.gives(4, ops.twice(x[::2]).host),
+        "workspace": lambda: paths.gives(4, ops.twice(x, bytes=1000).host),
+        "state": lambda: paths.gives(0, state(zero).host),
+        "plain call": lambda: paths.gives(2, ops.count(x).host),
+        "refused launch": lambda: paths.raises(mxshim.OpError, ops.count, x, error=9),
+    }
+    return [], {name: functools.partial(leaving_all_in_order, each) for name, each in named.items()}
+
+
 def planted(libraries):
     """A path that leaks, and that hides the lack of memory."""
     return [], {"careless": lib.mxshim_library_new}
@@ -86,7 +115,7 @@ def planted(libraries):
 if __name__ == "__main__":
     libraries = json.loads(sys.argv[2])
     sound = mxshim.load(libraries["sound"])
-    _, group = {**paths.GROUPS, "planted": planted}[sys.argv[1]](libraries)
+    _, group = {**paths.GROUPS, "launches": launches, "planted": planted}[sys.argv[1]](libraries)
     # NumPy does not check the allocation of an iterator's copy, nor NumPy 1 that of the first.
     group.pop("iterator on threads", None)
     if np.__version__.startswith("1."):

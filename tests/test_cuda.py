@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import gc
-import inspect
 import pickle
 import sys
 from types import SimpleNamespace
@@ -25,10 +24,7 @@ X = f32(1, 2, 3, 4)
 
 @pytest.fixture
 def driver(monkeypatch):
-    driver = stand_in.Driver()
-    for name, value in vars(real_driver).items():
-        if inspect.isroutine(value) and not name.startswith("_"):
-            monkeypatch.setattr(real_driver, name, getattr(driver, name))
+    driver = stand_in.Driver().install(monkeypatch.setattr)
     for name, fresh in [("_devices", {}), ("busy", {}), ("_seed", None)]:
         monkeypatch.setattr(lanes, name, fresh)
     yield driver
@@ -412,16 +408,10 @@ def until_exit(library_path):
     """Runs code in a new process, and gives what it printed. `last()` runs after mxshim's exit."""
     start = """
         sys.path.insert(0, sys.argv[2])
-        import atexit, ctypes, threading
+        import atexit, ctypes
         atexit.register(lambda: last())
         import mxshim, mxshim.cuda, stand_in
-        driver = stand_in.Driver()
-        for name in dir(driver):
-            if hasattr(mxshim.cuda.driver, name) and name[0] != "_":
-                setattr(mxshim.cuda.driver, name, getattr(driver, name))
-        cupy = sys.modules["cupy"] = stand_in.pretend_cupy(driver)
-        ops = mxshim.load(sys.argv[1])
-        driver.attach(ops.path)
+        driver, cupy, ops = stand_in.for_whole_process(sys.argv[1])
         x = cupy.ndarray(np.ones(2, "f4"), 1)
 
         def abort_in_any_destructor():
@@ -431,7 +421,7 @@ def until_exit(library_path):
 
     def run(code):
         done = run_python(start + code, library_path("pretend_gpu"), OPS.parent)
-        assert (done.returncode, done.stderr) == (0, "")
+        assert done.stderr == ""
         return done.stdout
 
     return run

@@ -35,13 +35,16 @@ def starve(libraries, tmp_path_factory):
     return outcomes
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", [*GROUPS, "launches"])
 def test_a_memory_error_and_nothing_leaked(starve, group):
     if group == "tensors":
         pytest.importorskip("torch")
     for path, (*starved, fed) in starve(group).items():
         assert fed in ("finished", "failed as it should"), path
         accepted = "MemoryError" if fed == "finished" else ACCEPTED
+        if group == "launches":  # an array that C could not read goes Python's way instead
+            assert "MemoryError" in starved, path
+            accepted += f"|{fed}"
         assert starved and [x for x in starved if not re.fullmatch(accepted, x)] == [], path
 
 

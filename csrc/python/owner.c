@@ -14,7 +14,8 @@ PyObject *owner_wrap(MXShimOwner *native, PyObject *maker) {
   Owner *self = PyObject_New(Owner, &OwnerType);
   if (!self) {
     PyErr_Clear(); /* the destructor may run Python */
-    if (without_gil(api->owner_free, native)) forget_failure();
+    if (without_gil(api->owner_close, native)) forget_failure(); /* freeing spares a GPU state */
+    without_gil(api->owner_free, native);
     return PyErr_NoMemory();
   }
   self->native = native;
