@@ -17,7 +17,7 @@ CSRC = Path("csrc")
 PUBLIC_HEADERS = CSRC / "include" / "mxshim"
 SOURCE_FOLDERS = {
     "mxshim._native": ["core", "host", "provider", "packed"],
-    "mxshim._fastcall": ["python", "packet"],
+    "mxshim._fastcall": ["python", "simd"],
 }
 # In dependency order, as cffi reads declarations top to bottom.
 CFFI_HEADERS = [
@@ -30,7 +30,7 @@ CFFI_HEADERS = [
     "host/host.h",
     "provider/provider.h",
     "packed/runtime.h",
-    "packet/program.h",
+    "simd/program.h",
 ]
 STANDARDS = {".c": "-std=gnu11", ".cc": "-std=gnu++17"}
 FLAGS = ["-O2", "-fvisibility=hidden", "-fno-plt", "-fexceptions", "-Wall", "-Wextra"]
@@ -58,9 +58,10 @@ class BuildExt(build_ext):
         super().run()
         package = Path(self.get_ext_fullpath("mxshim._native")).parent
         self.copy_tree(str(PUBLIC_HEADERS), str(package / "include" / "mxshim"))
+        self.copy_tree(str(CSRC / "sdk"), str(package / "builder" / "entry_points"))
 
     def build_extension(self, ext: Extension) -> None:
-        sources = [path for name in SOURCE_FOLDERS[ext.name] for path in (CSRC / name).iterdir()]
+        sources = [path for name in SOURCE_FOLDERS[ext.name] for path in (CSRC / name).rglob("*")]
         if ext.name == "mxshim._native":
             sources.append(Path(self.build_temp) / "_native.c")
             write_cffi_module(sources[-1])

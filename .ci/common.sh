@@ -11,6 +11,6 @@ copy_of_sources() {
   local copy
   copy=$(mktemp -d -p "$work")
   cp -r build.py csrc mxshim pyproject.toml LICENSE README.md "$copy"
-  rm -rf "$copy"/mxshim/*.so "$copy/mxshim/include"
+  rm -rf "$copy"/mxshim/*.so "$copy/mxshim/include" "$copy/mxshim/builder/entry_points"
   echo "$copy"
 }

@@ -8,8 +8,8 @@ from report import SIZES, measure, note_growth
 from timing import Bench
 
 import mxshim
-from mxshim.host import sdk
-from mxshim.host.versions import ABIS
+from mxshim.builder import sdk
+from mxshim.builder.versions import ABIS
 
 DATA = """
 import numpy as np

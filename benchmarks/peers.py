@@ -8,7 +8,7 @@ from pathlib import Path
 from timing import RemoteBench
 
 import mxshim
-from mxshim.host import sdk
+from mxshim.builder import sdk
 
 SOURCE = Path(__file__).with_name("mxnet_ops.cc")
 

@@ -8,11 +8,11 @@ from mxshim.abi import get_include
 from mxshim.device import Device
 from mxshim.dtype import DataType
 from mxshim.errors import BuildError, Error, LoadError, OpError
-from mxshim.handle import live_objects
 from mxshim.host.library import Library, load
 from mxshim.host.op import Op
 from mxshim.host.random import seed
 from mxshim.host.state import State
+from mxshim.lifetime import live_objects
 from mxshim.provider.registry import provider_path, register
 from mxshim.provider.stateful import StatefulOp
 from mxshim.sparse import RowSparse
@@ -45,13 +45,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from mxshim import packed, packet
-    from mxshim.host.compiler import build
+    from mxshim.builder.compiler import build
 else:
 
     def __getattr__(name: str) -> object:
         # These would double the import time.
         if name == "build":
-            return importlib.import_module("mxshim.host.compiler").build
+            return importlib.import_module("mxshim.builder.compiler").build
         if name in ("packed", "packet"):
             return importlib.import_module(f"mxshim.{name}")
         raise AttributeError(f"module 'mxshim' has no attribute {name!r}")

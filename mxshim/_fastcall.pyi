@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from mxshim.cuda.lanes import Lane
+from mxshim.cuda.streams import Lane
 
 def bind(api_address: int, /) -> None: ...
 def fingerprint(*arrays: NDArray[Any]) -> int: ...

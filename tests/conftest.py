@@ -12,8 +12,8 @@ import pytest
 from support import OPS, build_cached, build_functions, compile_plain
 
 import mxshim
-from mxshim.host import sdk
-from mxshim.host.versions import ABIS
+from mxshim.builder import sdk
+from mxshim.builder.versions import ABIS
 
 QUICK = ("-O0",)
 

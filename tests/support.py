@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import mxshim
-from mxshim.host import sdk
+from mxshim.builder import sdk
 
 ROOT = Path(__file__).parents[1]
 OPS = ROOT / "tests" / "ops"

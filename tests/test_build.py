@@ -10,8 +10,8 @@ import pytest
 from support import OPS, ROOT
 
 import mxshim
-from mxshim.host import sdk
-from mxshim.host.versions import ABIS
+from mxshim.builder import sdk
+from mxshim.builder.versions import ABIS
 
 SOURCE = """
 #include "mxnet/lib_api.h"

@@ -16,7 +16,7 @@ import mxshim
 import mxshim.cuda
 import mxshim.host.gpu
 from mxshim import kinds
-from mxshim.cuda import CudaError, Event, EventPool, lanes, philox
+from mxshim.cuda import CudaError, Event, EventPool, philox, streams
 from mxshim.cuda import driver as real_driver
 
 X = f32(1, 2, 3, 4)
@@ -26,11 +26,11 @@ X = f32(1, 2, 3, 4)
 def driver(monkeypatch):
     driver = stand_in.Driver().install(monkeypatch.setattr)
     for name, fresh in [("_devices", {}), ("busy", {}), ("_seed", None)]:
-        monkeypatch.setattr(lanes, name, fresh)
+        monkeypatch.setattr(streams, name, fresh)
     yield driver
     driver.broken = False
     mxshim.cuda.synchronize()
-    lanes._devices.clear()
+    streams._devices.clear()
     gc.collect()
     assert (driver.faults, driver.events, driver.states, driver.entered) == ([], {}, {}, [])
 
@@ -335,12 +335,12 @@ def test_a_new_stream_with_an_old_handle_is_another_stream(ops, driver, cupy):
 
 def test_the_state_of_a_plain_call_outlives_the_call(ops, driver, cupy):
     x = cupy.ndarray(X)
-    for _ in range(lanes.MOST_KEPT):
+    for _ in range(streams.MOST_KEPT):
         assert ops.count(x).host[0] == 1
-    assert alive() == {"state": lanes.MOST_KEPT} and not driver.waits()
+    assert alive() == {"state": streams.MOST_KEPT} and not driver.waits()
     for _ in range(50):
         ops.count(x)
-    assert alive()["state"] <= lanes.MOST_KEPT + 1
+    assert alive()["state"] <= streams.MOST_KEPT + 1
     mxshim.cuda.synchronize()
     assert not alive()
 
@@ -435,7 +435,7 @@ def test_exit_and_fork(until_exit):
         state(x)
         mxshim.seed(2), state(x), ops.count(x), driver.log.clear()
         if not os.fork():
-            assert mxshim.host.random.latest is mxshim.cuda.lanes._seed is None
+            assert mxshim.host.random.latest is mxshim.cuda.streams._seed is None
             driver.enter = mxshim.cuda.driver.enter = None
             abort_in_any_destructor()
             last = lambda: print(len(driver.states), driver.faults)
@@ -455,7 +455,7 @@ def test_exit_leaves_a_state_whose_call_is_still_launching(until_exit, call):
         call = {call}
         thread = threading.Thread(target=call, args=[x], daemon=True)
         thread.start(), inside.wait()
-        mxshim.handle.before_states.append(leave.set)
+        mxshim.lifetime.before_states.append(leave.set)
 
         def last():
             thread.join()
@@ -545,7 +545,7 @@ def test_unseeded_devices_differ(ops, driver, cupy):
 
 
 def test_the_sets_of_random_states_are_bounded(ops, driver, cupy, monkeypatch):
-    monkeypatch.setattr(lanes, "MOST_STREAMS", 3)
+    monkeypatch.setattr(streams, "MOST_STREAMS", 3)
     for cupy.stream in (3, 4, 5, 6, 7):
         ops.probe(cupy.ndarray(X))
     assert len(driver.uploads) == 3 and driver.waits() == [("synchronize", 0)]

@@ -16,7 +16,7 @@ from test_references import drifting
 
 import mxshim
 import mxshim.cuda
-from mxshim.cuda import lanes
+from mxshim.cuda import streams
 
 torch = pytest.importorskip("torch")
 pytestmark = [
@@ -363,7 +363,7 @@ def test_no_path_gains_or_loses_a_reference(ops, wrap):
                 call()
             mxshim.cuda.synchronize()
 
-        assert drifting(path, [ops, x, out, state, closed, lanes._devices]) == [], name
+        assert drifting(path, [ops, x, out, state, closed, streams._devices]) == [], name
 
 
 def test_a_crashed_kernel_is_an_error_and_exit_is_clean(ops):

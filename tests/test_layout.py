@@ -7,8 +7,8 @@ from support import OPS
 
 import mxshim
 from mxshim.abi import ffi
-from mxshim.host import sdk
-from mxshim.host.versions import ABIS
+from mxshim.builder import sdk
+from mxshim.builder.versions import ABIS
 
 
 def compiles(source, *flags):

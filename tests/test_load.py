@@ -9,8 +9,8 @@ import pytest
 from support import OPS, compile_plain, counters, f32, run_python
 
 import mxshim
-from mxshim.host import sdk
-from mxshim.host.versions import ABIS
+from mxshim.builder import sdk
+from mxshim.builder.versions import ABIS
 
 X = f32(1, 2)
 

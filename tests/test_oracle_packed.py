@@ -5,7 +5,7 @@ from support import run_python
 
 import mxshim
 from mxshim import packed
-from mxshim.host import sdk
+from mxshim.builder import sdk
 
 pytestmark = pytest.mark.oracle
 

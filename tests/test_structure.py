@@ -14,6 +14,7 @@ import mxshim
 PACKAGE = Path(mxshim.__file__).parent
 # Every other module is below these. Those that share a layer may not import each other.
 LAYERS = [
+    {"loader", "builder"},
     {"packed", "packet", "cuda"},
     {"host"},
     {"provider"},

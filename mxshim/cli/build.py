@@ -2,8 +2,8 @@
 
 import argparse
 
-from mxshim.host.compiler import build
-from mxshim.host.versions import ABIS
+from mxshim.builder.compiler import build
+from mxshim.builder.versions import ABIS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

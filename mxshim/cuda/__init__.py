@@ -2,8 +2,8 @@
 
 from mxshim.cuda import driver
 from mxshim.cuda.event import Event, WeakEvent
-from mxshim.cuda.lanes import synchronize
 from mxshim.cuda.pool import EventPool, Ticket
+from mxshim.cuda.streams import synchronize
 from mxshim.errors import CudaError
 
 __all__ = ["CudaError", "Event", "EventPool", "Ticket", "WeakEvent", "is_available", "synchronize"]

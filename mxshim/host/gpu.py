@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mxshim.cuda.event import on_device
-from mxshim.cuda.lanes import Block, Lane
+from mxshim.cuda.streams import Block, Lane
 from mxshim.host.foreign import Foreign
 from mxshim.host.gpu_state import GpuState
 from mxshim.host.launch import Launch

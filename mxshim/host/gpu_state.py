@@ -8,12 +8,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from mxshim import handle
+from mxshim import lifetime
 from mxshim._fastcall import Owner
 from mxshim.cuda import driver
 from mxshim.cuda.event import Event, on_device
-from mxshim.cuda.lanes import Lane
 from mxshim.cuda.pool import Ticket
+from mxshim.cuda.streams import Lane
 
 _open: weakref.WeakValueDictionary[int, "GpuState | PassingState"] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -146,5 +146,5 @@ def _close_all() -> None:
             print(f"mxshim: at exit: {error}", file=sys.stderr)
 
 
-handle.before_states.append(_close_all)
+lifetime.before_states.append(_close_all)
 os.register_at_fork(after_in_child=_open.clear)  # a child cannot use its parent's CUDA

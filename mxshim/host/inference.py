@@ -8,7 +8,7 @@ from mxshim.abi import ffi, lib
 from mxshim.dtype import CODE_OF_DTYPE, DTYPE_OF_CODE, SUPPORTED, DType
 from mxshim.errors import OpError
 from mxshim.host.attrs import Attrs, unpack
-from mxshim.host.registry import Registration
+from mxshim.loader.registry import Registration
 from mxshim.sparse import CSR, DENSE, STORAGE_NAMES
 from mxshim.status import take_error
 from mxshim.tensor import Shape, Spec, describe

@@ -7,24 +7,24 @@ from typing import Any, NoReturn, TypeVar
 
 from mxshim import _fastcall
 from mxshim.abi import address_of, ffi
-from mxshim.cuda import driver, lanes
+from mxshim.cuda import driver, streams
 from mxshim.cuda.event import on_device
-from mxshim.cuda.lanes import Block, Lane
+from mxshim.cuda.streams import Block, Lane
 from mxshim.errors import OpError, WorkspaceError
 from mxshim.host import random
 from mxshim.host.gpu_state import GpuState, PassingState
 from mxshim.host.plan import Plan
 from mxshim.host.planner import Planner
 from mxshim.kinds import GpuKind
-from mxshim.symbols import CudaRuntime
+from mxshim.loader.cudart import CudaRuntime
 from mxshim.tensor import Spec
 
 _BLOCK_ALIGNMENT = 256  # CUDA promises this much, and the frameworks' allocators keep to it
 
 _State = TypeVar("_State", GpuState, PassingState)
 
-lanes.reseed(random.latest)
-random.listeners.append(lanes.reseed)
+streams.reseed(random.latest)
+random.listeners.append(streams.reseed)
 
 
 class Memory:
@@ -78,9 +78,9 @@ class Launch(_fastcall.Launch):
             tuple(map(memory.allocator, plan.outputs)),
             kind.address,
             functools.partial(kind.stream, gpu),
-            functools.partial(lanes.find, gpu),
+            functools.partial(streams.find, gpu),
             _end,
-            lanes.busy,
+            streams.busy,
         )
         self.memory, self.plan, self.runtime = memory, plan, runtime
         return self
@@ -129,5 +129,5 @@ def _end(lane: Lane, blocks: list[Block], state: GpuState | PassingState | None)
     """Follows any launch that had a state or blocks, or that found some lane holding those."""
     if state:
         state.end(lane)
-    if blocks or lanes.busy:
+    if blocks or streams.busy:
         lane.settle(blocks)

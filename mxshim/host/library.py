@@ -14,7 +14,7 @@ from mxshim.abi import ffi
 from mxshim.errors import OpError
 from mxshim.host.op import Op
 from mxshim.host.planner import Planner
-from mxshim.host.registry import NativeLibrary, open_library
+from mxshim.loader.registry import NativeLibrary, open_library
 from mxshim.names import Named
 
 MAX_ALIGNMENT = 4096

@@ -9,8 +9,8 @@ from mxshim.host.attrs import Attrs, pack
 from mxshim.host.operands import gather
 from mxshim.host.planner import Planner
 from mxshim.host.pullback import Pullback, record
-from mxshim.host.registry import Registration
 from mxshim.host.state import State
+from mxshim.loader.registry import Registration
 from mxshim.tensor import TensorSpec
 
 

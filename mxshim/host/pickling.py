@@ -15,7 +15,7 @@ from mxshim.abi import address_of
 from mxshim.errors import LoadError
 from mxshim.host.library import Library, Origin, origins
 from mxshim.host.op import Op
-from mxshim.host.registry import open_library
+from mxshim.loader.registry import open_library
 
 FORMAT = 1
 

@@ -12,7 +12,7 @@ from mxshim.host.attrs import Attrs
 from mxshim.host.inference import Arity, Inference
 from mxshim.host.operands import device_name, native_dtype
 from mxshim.host.plan import Plan
-from mxshim.host.registry import NativeLibrary, Registration
+from mxshim.loader.registry import NativeLibrary, Registration
 from mxshim.sparse import DENSE
 from mxshim.status import take_error
 from mxshim.tensor import Spec

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from mxshim import _fastcall
 from mxshim.abi import ffi, lib
-from mxshim.handle import after_states
+from mxshim.lifetime import after_states
 from mxshim.packed.function import RUNTIME
 from mxshim.packed.handles import own
 from mxshim.status import take_error

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from mxshim.abi import ffi, lib
 from mxshim.errors import OpError
-from mxshim.image import Content, Image, refusal
+from mxshim.loader.shared_object import Content, SharedObject, refusal
 from mxshim.packed.function import RUNTIME, Function, adopt
 
 
@@ -31,9 +31,9 @@ def refuse_version_1(path: Path, content: Content) -> None:
         raise refusal(path, "it is libmxnet 1.x, whose type codes differ from MXNet 2.0's")
 
 
-def functions(path: Path, image: Image) -> dict[str, Function]:
+def functions(path: Path, shared: SharedObject) -> dict[str, Function]:
     def entry(signature: str, name: str) -> Any:
-        if not (symbol := image.symbol(name)):
+        if not (symbol := shared.symbol(name)):
             raise refusal(path, f"it looks like libmxnet, but does not export `{name}`")
         return ffi.cast(signature, symbol)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from mxshim import image as images
 from mxshim.abi import ffi
-from mxshim.image import refusal
+from mxshim.loader import shared_object
+from mxshim.loader.shared_object import refusal
 from mxshim.names import Named
 from mxshim.packed import extensions, libmxnet
 from mxshim.packed.function import RUNTIME, Function, adopt
@@ -21,14 +21,14 @@ _with_types_defined: set[Any] = set()
 def load(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> Mapping[str, Function]:
     """Load a library that uses MXSHIM_EXPORT, or MXNet 2.0's libmxnet.so. This runs its code."""
     file = Path(os.fsdecode(path)).absolute()
-    with images.lock:
-        image = images.open_image(file, libmxnet.refuse_version_1)
-        if entry := image.symbol(_ENTRY):
+    with shared_object.lock:
+        shared = shared_object.open_shared_object(file, libmxnet.refuse_version_1)
+        if entry := shared.symbol(_ENTRY):
             functions = _exported(file, entry)
-        elif image.symbol("MXNetFuncCall"):
-            functions = libmxnet.functions(file, image)
+        elif shared.symbol("MXNetFuncCall"):
+            functions = libmxnet.functions(file, shared)
         else:
-            hint = "; mxshim.load() loads operators" if image.symbol("_opVersion") else ""
+            hint = "; mxshim.load() loads operators" if shared.symbol("_opVersion") else ""
             raise refusal(file, f"it neither uses MXSHIM_EXPORT nor is libmxnet{hint}")
     return MappingProxyType(Named(file.name, "function", functions))
 

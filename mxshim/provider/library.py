@@ -9,13 +9,13 @@ from mxshim.abi import ffi
 from mxshim.host.library import host_for
 from mxshim.host.op import Op
 from mxshim.host.planner import Planner
-from mxshim.host.registry import NativeLibrary, Registration, open_library
+from mxshim.loader.registry import NativeLibrary, Registration, open_library
 from mxshim.provider import entries
 
 
 @functools.cache
 def native_library() -> NativeLibrary:
-    """Call this with `mxshim.image.lock` held."""
+    """Call this with `mxshim.loader.shared_object.lock` held."""
     entries.start()
     library, _ = open_library(Path(os.path.abspath(_native.__file__)), None)
     # Operators call each other, and the GIL already guards what they share.

@@ -18,7 +18,7 @@ from typing import Any
 from mxshim.abi import address_of
 from mxshim.host import pickling
 from mxshim.host.op import Op
-from mxshim.image import lock
+from mxshim.loader.shared_object import lock
 from mxshim.provider import catalog
 from mxshim.provider.definition import Definition
 from mxshim.provider.forms import define

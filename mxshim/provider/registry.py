@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from mxshim.host.op import Op
-from mxshim.host.registry import Registration
-from mxshim.image import lock
+from mxshim.loader.registry import Registration
+from mxshim.loader.shared_object import lock
 from mxshim.provider import catalog
 from mxshim.provider.definition import HOOKS, Definition
 from mxshim.provider.forms import define
@@ -94,7 +94,7 @@ def _pinned(registration: Registration) -> Registration:
     return registration
 
 
-@atexit.register  # after mxshim.handle's, and so run before it
+@atexit.register  # after mxshim.lifetime's, and so run before it
 def _finish_mxnets_queue() -> None:
     """MXNet runs calls later, on its own threads: let those finish while they still can."""
     if catalog.count() and (ndarray := sys.modules.get("mxnet.ndarray")):

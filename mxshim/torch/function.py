@@ -16,8 +16,8 @@ from mxshim.errors import OpError
 from mxshim.host.attrs import Attrs, pack, unpack
 from mxshim.host.op import Op
 from mxshim.host.planner import Planner
-from mxshim.host.registry import Registration
 from mxshim.host.runner import as_result, as_tuple
+from mxshim.loader.registry import Registration
 from mxshim.torch import library
 from mxshim.torch.autograd import OBSERVERS, Call, refuse_tracked_writes
 

@@ -2,7 +2,7 @@
 #ifndef MXSHIM_PACKET_EVALUATE_H_
 #define MXSHIM_PACKET_EVALUATE_H_
 
-#include "packet/program.h"
+#include "simd/program.h"
 
 /* The name of an arch, or NULL past the last one. */
 const char *mxshim_arch_name(int arch);

@@ -1,7 +1,7 @@
 /* The base of a packet kernel. A call on numbers and flat arrays replays the program that Python
  * gives for it from `self._program(keywords, scalar_bits, item_size, num_arguments)`. Any other
  * call goes to `self._call(args, kwargs)`. */
-#include "python/program.h"
+#include "python/packet/program.h"
 
 #include <numpy/arrayscalars.h>
 #include <stddef.h>

@@ -1,5 +1,5 @@
 /* Packed functions in both directions: one that Python calls, and a closure that calls Python. */
-#include "python/packed.h"
+#include "python/packed/packed.h"
 
 #include <stddef.h>
 

@@ -1,11 +1,11 @@
-#include "packet/run.h"
+#include "simd/run.h"
 
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "packet/pool.h"
+#include "simd/pool.h"
 
 /* Tasks depend on the size alone, and their sums are added in order, so the number of threads
  * cannot change a result. */

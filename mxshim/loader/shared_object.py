@@ -25,17 +25,17 @@ _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 Content = mmap.mmap
 
 
-class Image(NamedTuple):
+class SharedObject(NamedTuple):
     handle: Any
     digest: str
     # The loader knows a file by its inode number, which this keeps from being reused.
-    pin: Content
+    content: Content
 
     def symbol(self, name: str) -> Any:
         return lib.mxshim_dlsym(self.handle, name.encode())
 
 
-_images: dict[tuple[int, int], Image] = {}
+_opened: dict[tuple[int, int], SharedObject] = {}
 _names_used: set[str] = set()
 # Why a file's constructors failed. The loader would hand it out again as if they had finished.
 _half_loaded: dict[tuple[int, int], str] = {}
@@ -48,9 +48,9 @@ def refusal(path: Path, cause: str) -> LoadError:
     return LoadError(f"cannot load {path}: {cause}")
 
 
-def open_image(
+def open_shared_object(
     path: Path, vet: Callable[[Path, Content], None] | None = None, expected: str | None = None
-) -> Image:
+) -> SharedObject:
     """Open the library at the absolute `path`, with `lock` held.
 
     None of its code runs if `vet` refuses it, or if its SHA-256 is not `expected`.
@@ -61,18 +61,18 @@ def open_image(
         raise refusal(path, f"it is another file, with SHA-256 {digest:.16}, not {expected:.16}")
     if identity in _half_loaded:
         raise refusal(path, _half_loaded[identity])
-    if identity not in _images:
+    if identity not in _opened:
         _check_whole(path, content)
         if vet:
             vet(path, content)
-        _images[identity] = Image(_dlopen(path, identity, content), digest, content)
-    elif _images[identity].digest != digest:
+        _opened[identity] = SharedObject(_dlopen(path, identity, content), digest, content)
+    elif _opened[identity].digest != digest:
         raise refusal(
             path,
             "it was overwritten in place after this process loaded it, so the system would keep "
             "running the old code; remove it and copy it again, or move the new file over it",
         )
-    return _images[identity]
+    return _opened[identity]
 
 
 def _map(path: Path) -> tuple[tuple[int, int], Content]:

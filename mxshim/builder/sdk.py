@@ -9,8 +9,8 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
+from mxshim.builder.versions import ABIS, KNOWN, Abi
 from mxshim.errors import BuildError
-from mxshim.host.versions import ABIS, KNOWN, Abi
 
 _SDK_FILES = ("mxnet/include/mxnet/lib_api.h", "mxnet/src/lib_api.cc")
 

@@ -1,4 +1,4 @@
-#include "packet/evaluate.h"
+#include "simd/evaluate.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -25,28 +25,28 @@ typedef struct {
 #define SQRT_plain_32(v) (P){__builtin_sqrtf((v)[0])}
 #define SQRT_plain_64(v) (P){__builtin_sqrt((v)[0])}
 #define ARCH plain
-#include "packet/both_widths.inc"
+#include "simd/both_widths.inc"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define SQRT_sse2_32 _mm_sqrt_ps
 #define SQRT_sse2_64 _mm_sqrt_pd
 #define ARCH sse2
-#include "packet/both_widths.inc"
+#include "simd/both_widths.inc"
 #define SQRT_avx2_32 _mm256_sqrt_ps
 #define SQRT_avx2_64 _mm256_sqrt_pd
 #define ARCH avx2
-#include "packet/both_widths.inc"
+#include "simd/both_widths.inc"
 #define SQRT_avx512_32 _mm512_sqrt_ps
 #define SQRT_avx512_64 _mm512_sqrt_pd
 #define ARCH avx512
-#include "packet/both_widths.inc"
+#include "simd/both_widths.inc"
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #define SQRT_neon_32 vsqrtq_f32
 #define SQRT_neon_64 vsqrtq_f64
 #define ARCH neon
-#include "packet/both_widths.inc"
+#include "simd/both_widths.inc"
 #endif
 
 typedef struct {

@@ -1,6 +1,6 @@
 /* Running a packet program on NumPy arrays: directly if they are flat, or through NumPy's iterator,
  * which broadcasts, gathers, allocates and copes with overlap. */
-#include "python/program.h"
+#include "python/packet/program.h"
 
 #include <math.h>
 

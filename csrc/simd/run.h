@@ -2,7 +2,7 @@
 #ifndef MXSHIM_PACKET_RUN_H_
 #define MXSHIM_PACKET_RUN_H_
 
-#include "packet/evaluate.h"
+#include "simd/evaluate.h"
 
 /* Calls mxshim_evaluate on the elements from `start` to `stop`, and says whether it could. */
 typedef bool (*MXShimWalk)(void *arrays, int worker, size_t start, size_t stop,

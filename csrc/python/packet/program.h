@@ -3,7 +3,7 @@
 
 #include "python/fastcall.h"
 
-#include "packet/run.h"
+#include "simd/run.h"
 
 typedef struct {
   PyObject_HEAD

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mxshim.abi import address_of, ffi
-from mxshim.image import Content, Image
+from mxshim.loader.shared_object import Content, SharedObject
 
 _SYMBOL_TABLE = 2
 _SYMBOL = np.dtype(
@@ -20,14 +20,14 @@ class CudaRuntime(NamedTuple):
     error_text: Any
 
 
-def cuda_runtime(image: Image) -> CudaRuntime | None:
+def cuda_runtime(shared: SharedObject) -> CudaRuntime | None:
     """Return None if it has none, or has a private one and was stripped."""
     names = ("_opVersion", "cudaGetLastError", "cudaGetErrorString")
-    anchor, *offsets = _offsets(image.pin, names)
+    anchor, *offsets = _offsets(shared.content, names)
     if anchor and all(offsets):
-        addresses = [address_of(image.symbol(names[0])) - anchor + each for each in offsets]
+        addresses = [address_of(shared.symbol(names[0])) - anchor + each for each in offsets]
     else:
-        addresses = [address_of(image.symbol(name)) for name in names[1:]]
+        addresses = [address_of(shared.symbol(name)) for name in names[1:]]
     if not all(addresses):
         return None
     return CudaRuntime(

@@ -1,6 +1,6 @@
 /* Converting the common values between Python and MXNetValue. Every other value, and every one that
  * is wrong, goes to mxshim.packed.values. */
-#include "python/packed.h"
+#include "python/packed/packed.h"
 
 const MXShimPackedApi *packed;
 PyObject *end_loan_in_python;

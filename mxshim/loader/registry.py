@@ -5,10 +5,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxshim.abi import ffi, lib
-from mxshim.host.versions import ABIS, KNOWN
-from mxshim.image import NEEDS_LIBMXNET, Image, lock, open_image, refusal
+from mxshim.loader.cudart import CudaRuntime, cuda_runtime
+from mxshim.loader.shared_object import (
+    NEEDS_LIBMXNET,
+    SharedObject,
+    lock,
+    open_shared_object,
+    refusal,
+)
+from mxshim.loader.versions import ABIS, KNOWN
 from mxshim.status import take_cause
-from mxshim.symbols import CudaRuntime, cuda_runtime
 
 MAX_REGISTERED = 100_000
 
@@ -26,20 +32,22 @@ class Registration(NamedTuple):
 class NativeLibrary:
     """A library in this process, shared by every `load` of it."""
 
-    def __init__(self, path: Path, image: Image) -> None:
+    def __init__(self, path: Path, shared: SharedObject) -> None:
         self.path = path
         self.label = path.name
         self.pointer = lib.mxshim_library_new()
         if not self.pointer:
             raise MemoryError(f"cannot load {path}: out of memory")
-        number = self._ask_number(ffi.cast("MXShimCount", image.symbol("_opVersion")), "_opVersion")
+        number = self._ask_number(
+            ffi.cast("MXShimCount", shared.symbol("_opVersion")), "_opVersion"
+        )
         if number not in ABIS:
             raise refusal(path, f"it has ABI version {number}, and mxshim knows {KNOWN}")
         self.abi = ABIS[number]
         self.pointer.abi = number
         for name, field in ffi.typeof("MXShimEntries").fields:
             if name not in self.abi.absent_exports:
-                if not (symbol := image.symbol(name)):
+                if not (symbol := shared.symbol(name)):
                     raise refusal(path, f"it claims ABI {number} but does not export `{name}`")
                 setattr(self.pointer.entries, name, ffi.cast(field.type, symbol))
         self.ops: list[Registration] = []
@@ -121,7 +129,7 @@ class NativeLibrary:
 # By the address of `_opVersion`: two files may reach one registry through a shared dependency.
 _libraries: dict[Any, NativeLibrary] = {}
 # By path and SHA-256. These stay usable whatever becomes of the file.
-_opened: dict[tuple[Path, str | None], Image] = {}
+_opened: dict[tuple[Path, str | None], SharedObject] = {}
 
 
 def open_library(
@@ -132,25 +140,25 @@ def open_library(
     Given a `digest`, only that content will do, and the file is not read if it was opened before.
     """
     with lock:
-        image = _opened.get((path, digest)) or open_image(path, expected=digest)
-        _opened[path, image.digest] = image
-        if not (identity := image.symbol("_opVersion")):
-            raise refusal(path, _explain_no_entry_points(image))
+        shared = _opened.get((path, digest)) or open_shared_object(path, expected=digest)
+        _opened[path, shared.digest] = shared
+        if not (identity := shared.symbol("_opVersion")):
+            raise refusal(path, _explain_no_entry_points(shared))
         if identity not in _libraries:
-            _libraries[identity] = NativeLibrary(path, image)
+            _libraries[identity] = NativeLibrary(path, shared)
         library = _libraries[identity]
         library.initialize(mxnet_version)
         known = len(library.ops)
         library.read_new()
         if any("gpu" in op.forward or "gpu" in op.create for op in library.ops[known:]):
-            library.cuda_runtime = cuda_runtime(image)  # now, while the file is what was loaded
-        return library, image.digest
+            library.cuda_runtime = cuda_runtime(shared)  # now, while the file is what was loaded
+        return library, shared.digest
 
 
-def _explain_no_entry_points(image: Image) -> str:
-    if image.pin.find(b"_ZN4nnvm") >= 0:
+def _explain_no_entry_points(shared: SharedObject) -> str:
+    if shared.content.find(b"_ZN4nnvm") >= 0:
         return NEEDS_LIBMXNET
-    if image.symbol("initialize") and not image.symbol("_opRegSize"):
+    if shared.symbol("initialize") and not shared.symbol("_opRegSize"):
         return (
             "it has `initialize` but none of MXNet's other entry points; it was probably built "
             "without MXNet's lib_api.cc, which `mxshim build` links in"

@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mxshim.abi import get_include
+from mxshim.builder import sdk as sdks
+from mxshim.builder.toolchain import Nvcc, Toolchain, advice
+from mxshim.builder.versions import ABIS, KNOWN, NEWEST
 from mxshim.errors import BuildError
-from mxshim.host import sdk as sdks
-from mxshim.host.toolchain import Nvcc, Toolchain, advice
-from mxshim.host.versions import ABIS, KNOWN, NEWEST
 
 StrPath = str | os.PathLike[str]
 

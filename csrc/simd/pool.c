@@ -1,4 +1,4 @@
-#include "packet/pool.h"
+#include "simd/pool.h"
 
 #include <fenv.h>
 #include <pthread.h>

@@ -1,5 +1,0 @@
-#define BITS 32
-#include "packet/interpreter.inc"
-#define BITS 64
-#include "packet/interpreter.inc"
-#undef ARCH

@@ -1,0 +1,1 @@
+// The entry points that `mxshim build` links into an operator library.

@@ -1,0 +1,1 @@
+"""Compiling operator libraries against MXNet's SDK."""

@@ -1,0 +1,1 @@
+"""Opening shared libraries, and reading what they register."""
