@@ -15,6 +15,10 @@ import mxshim
 from mxshim.builder import sdk
 from mxshim.builder.versions import ABIS
 
+# pytest puts this file's folder on sys.path, where its subfolders torch, jax and cuda would pass
+# for namespace packages.
+sys.path[:] = [each for each in sys.path if Path(each).resolve() != Path(__file__).resolve().parent]
+
 QUICK = ("-O0",)
 
 # The same examples on every run, and no verdict that depends on the machine's load.
@@ -42,7 +46,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.fixture(scope="session")
 def library_path(pytestconfig):
-    """Gives the path of a library from tests/ops, built for an ABI."""
+    """Gives the path of a library from tests/support/ops, built for an ABI."""
     cache = pytestconfig.cache
 
     def abi_10_sdk():
@@ -81,13 +85,13 @@ def faulty(library_path):
 
 @pytest.fixture(scope="session")
 def functions_path(tmp_path_factory):
-    """The packed functions of tests/ops. A process can load one copy, which takes a type code."""
+    """The packed functions. A process can load only one copy, as each registers a type code."""
     return build_functions(tmp_path_factory.mktemp("packed"))
 
 
 @pytest.fixture(scope="session")
 def libraries(library_path, functions_path):
-    """What the groups of paths.py take."""
+    """The paths of the libraries that the groups in support/paths.py load."""
     names = ("sound", "faulty", "sparse", "pretend_gpu")
     operators = {name: str(library_path(name)) for name in names}
     return {**operators, "functions": str(functions_path)}

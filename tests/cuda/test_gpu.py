@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paths
 import pytest
+from refcounts import drifting
 from support import OPS, ROOT, alive, cuda_library, run_python
-from test_references import drifting
 
 import mxshim
 import mxshim.cuda

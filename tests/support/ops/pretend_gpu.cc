@@ -1,4 +1,4 @@
-// "gpu" kernels that run on the host at once, and tell tests/stand_in.py what they would launch.
+// "gpu" kernels that run on the host at once, and tell stand_in.py what they would launch.
 #include "common.h"
 
 extern "C" {

@@ -211,7 +211,7 @@ class Driver:
         return self
 
     def attach(self, path):
-        """Hear from the kernels of tests/ops/pretend_gpu.cc."""
+        """Hear from the kernels of tests/support/ops/pretend_gpu.cc."""
         pointer, number = ctypes.c_void_p, ctypes.c_int
 
         @ctypes.CFUNCTYPE(None, pointer, number, ctypes.POINTER(pointer), number)

@@ -141,7 +141,7 @@ def test_any_text_converts_or_is_refused(annotation):
 
 
 INTS = st.sampled_from([-(2**31), -2, -1, 0, 1, 2, 7, 32, 33, 4097, 100_001, 2**31 - 1])
-# What tests/ops/bare.cc can be told to answer, and the refusals that each may earn.
+# What tests/support/ops/bare.cc can be told to answer, and the refusals that each may earn.
 ANSWERS = {
     "ops": (INTS.filter(lambda n: n != 4097), "`_opRegSize` gives"),
     "passes": (INTS, "`_passRegSize` gives"),

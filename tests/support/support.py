@@ -17,8 +17,8 @@ import pytest
 import mxshim
 from mxshim.builder import sdk
 
-ROOT = Path(__file__).parents[1]
-OPS = ROOT / "tests" / "ops"
+ROOT = Path(__file__).parents[2]
+OPS = Path(__file__).with_name("ops")
 TIMEOUT = 120
 
 

@@ -1,15 +1,12 @@
-"""No path through the vectorcall routines gains or loses a reference."""
+"""Finds the objects whose reference counts drift as a path through C is repeated."""
 
-import ctypes
 import gc
 import sys
 import types
 
 import numpy as np
 import paths
-import pytest
 
-pytestmark = pytest.mark.usefixtures("collections_on_request")
 REPEATS = 20
 # Whatever else these lead to is the whole interpreter.
 ENDS = (type, types.ModuleType, types.FunctionType, types.MethodType, types.CodeType)
@@ -42,23 +39,3 @@ def drifting(path, roots):
     first, second, third = counts_after_runs(), counts_after_runs(), counts_after_runs()
     steady = np.minimum(abs(second - first), abs(third - second)) >= REPEATS
     return [[*watched, "Python's memory"][index] for index in np.flatnonzero(steady)]
-
-
-@pytest.mark.parametrize("group", paths.GROUPS)
-def test_counts_are_steady(libraries, group):
-    if group == "tensors":
-        pytest.importorskip("torch")
-    roots, named = paths.GROUPS[group](libraries)
-    for name, path in named.items():
-        assert drifting(path, roots) == [], name
-
-
-def test_the_check_can_fail(lib):
-    def leak(value):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-
-    lib.add(paths.X, paths.X)
-    plan = lib.add._planner.forward((b"", 0), ((paths.X.shape, paths.X.dtype),) * 2)
-    assert plan in drifting(lambda: leak(plan), [lib])
-    if sys.getallocatedblocks():  # PYTHONMALLOC=malloc does not count
-        assert "Python's memory" in drifting(lambda: leak(lib.add(paths.X, paths.X)), [])

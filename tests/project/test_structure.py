@@ -4,10 +4,11 @@ import ast
 import importlib
 import importlib.util
 import inspect
+import sys
 from pathlib import Path
 
 import pytest
-from support import run_python
+from support import ROOT, run_python
 
 import mxshim
 
@@ -15,7 +16,7 @@ PACKAGE = Path(mxshim.__file__).parent
 # Every other module is below these. Those that share a layer may not import each other.
 LAYERS = [
     {"loader", "builder"},
-    {"packed", "packet", "cuda"},
+    {"arrays", "packed", "packet", "cuda"},
     {"host"},
     {"provider"},
     {"torch", "jax", "testing"},
@@ -60,9 +61,14 @@ def test_imports_only_point_down(tmp_path):
         for path, name in names.items()
         if name not in ("__init__.py", "__main__.py") and (found := list(wrong_imports(path, name)))
     }
-    assert len(names) > 100 and wrong == {}
+    assert wrong == {}
     (planted := tmp_path / "x.py").write_text("import torch\nfrom mxshim import provider, abi")
     assert list(wrong_imports(planted, "host/x.py")) == ["torch", "provider"]
+    assert {name.split("/")[0] for name in names.values() if "/" in name} == set().union(*LAYERS)
+
+
+def test_no_folder_of_tests_passes_for_a_package():
+    assert (ROOT / "tests").resolve() not in [Path(each).resolve() for each in sys.path]
 
 
 def test_importing_mxshim_imports_no_extra():
