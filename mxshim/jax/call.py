@@ -5,12 +5,12 @@ from typing import Literal, NamedTuple
 
 from mxshim.host.plan import Plan
 from mxshim.host.planner import Planner
-from mxshim.jax.streams import Streams
+from mxshim.jax.rng import SeededThread
 from mxshim.tensor import Shape
 
 
 @dataclass(eq=False)
-class Subject:
+class WrappedOp:
     """One definition of an operator as it was wrapped, and what its calls have shown."""
 
     planner: Planner
@@ -22,19 +22,20 @@ class Subject:
         return self.planner.name
 
 
-class Call(NamedTuple):
-    subject: Subject
+class TracedCall(NamedTuple):
+    op: WrappedOp
     plan: Plan
-    streams: Streams | None
-    # "issues": a last result is the ticket of its state. "redeems": a last operand is that ticket.
-    ticket: Literal["issues", "redeems"] | None = None
+    seeded_thread: SeededThread | None
+    # A forward that "saves" its state gives the state's ID as its last result, and the backward
+    # that "restores" the state takes that ID as its last operand.
+    state_role: Literal["saves", "restores"] | None = None
     # The axes that vmap put first. An operand has the size of each, or 1.
     batch: Shape = ()
     eager: bool = False
 
     @property
     def is_pure(self) -> bool:
-        return self.subject.is_pure and not self.ticket
+        return self.op.is_pure and not self.state_role
 
     def __repr__(self) -> str:
-        return f"{self.subject.name}.{self.plan.phase}"
+        return f"{self.op.name}.{self.plan.phase}"

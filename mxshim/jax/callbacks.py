@@ -10,36 +10,36 @@ import numpy as np
 
 from mxshim.errors import OpError
 from mxshim.host.plan import Plan
-from mxshim.jax import tickets
-from mxshim.jax.call import Call
+from mxshim.jax import states
+from mxshim.jax.call import TracedCall
 from mxshim.tensor import Array, Shape
 
 _Run = Callable[..., Any]
 _CHEAP_TO_COPY = 2**16  # bytes
 
 
-def callback_for(call: Call, num_operands: int, num_bytes: int) -> Callable[..., None]:
+def callback_for(call: TracedCall, num_operands: int, num_bytes: int) -> Callable[..., None]:
     run: _Run = functools.partial(call.plan.run, None)
-    if call.ticket == "issues":
-        run = functools.partial(_issue, call.plan)
-    elif call.ticket == "redeems":
-        run = functools.partial(_redeem, call.plan)
+    if call.state_role == "saves":
+        run = functools.partial(_save_state, call.plan)
+    elif call.state_role == "restores":
+        run = functools.partial(_restore_state, call.plan)
     if call.batch:
         run = functools.partial(_for_each_example, run, call.batch)
-    if call.ticket == "issues":
+    if call.state_role == "saves":
         run = functools.partial(_then_hand_over, run, call.eager)
-    elif call.ticket == "redeems" and not call.eager:
+    elif call.state_role == "restores" and not call.eager:
         run = functools.partial(_then_release, run, num_operands - 1)
-    if call.subject.planner.library.is_python and call.ticket != "issues":
+    if call.op.planner.library.is_python and call.state_role != "saves":
         if num_bytes <= _CHEAP_TO_COPY:
             run = functools.partial(_on_copies, run, num_operands)
         else:
-            run = _Lender(run, num_operands, call.subject.name)
+            run = _Lender(run, num_operands, call.op.name)
 
     def callback(execution: object, *buffers: Any) -> None:
         run(*[buffer.__array__() for buffer in buffers])
 
-    return call.streams.serving(callback) if call.streams else callback
+    return call.seeded_thread.serving(callback) if call.seeded_thread else callback
 
 
 def _for_each_example(run: _Run, batch: Shape, *arrays: Array) -> None:
@@ -55,9 +55,9 @@ def _examples(array: Array, batch: Shape) -> Iterable[Array]:
     return (array[(*index, ...)] for index in np.ndindex(batch))
 
 
-def _issue(plan: Plan, *arrays: Array) -> None:
+def _save_state(plan: Plan, *arrays: Array) -> None:
     """Run a forward on copies: XLA reuses its buffers, and a state may point into them."""
-    *operands, ticket = arrays
+    *operands, state_id = arrays
     own = [plan.empty_like(array) for array in operands]
     first_output = len(own) - len(plan.outputs)
     for copy, array in zip(own[:first_output], operands, strict=False):
@@ -70,37 +70,37 @@ def _issue(plan: Plan, *arrays: Array) -> None:
         raise
     for array, result in zip(operands[first_output:], own[first_output:], strict=True):
         array[...] = result
-    ticket[...] = tickets.issue(tickets.Kept(state, own))
+    state_id[...] = states.save(states.SavedState(state, own))
 
 
-def _redeem(plan: Plan, *arrays: Array) -> None:
+def _restore_state(plan: Plan, *arrays: Array) -> None:
     at = len(arrays) - len(plan.outputs) - 1
-    if (kept := tickets.kept.get(int(arrays[at]))) is None:
+    if (saved := states.saved.get(int(arrays[at]))) is None:
         raise OpError(
             f"{plan.name}: the state of this forward call is gone, as a compiled backward destroys "
             "it; call jax.vjp again, or give the pullback all its gradients at once with jax.vmap"
         )
-    plan.run(kept.state, *arrays[:at], *kept.arrays, *arrays[at + 1 :])
+    plan.run(saved.state, *arrays[:at], *saved.arrays, *arrays[at + 1 :])
 
 
 def _then_hand_over(run: _Run, eager: bool, *arrays: Array) -> None:
-    """The sweeper takes new tickets, unless an eager caller is about to tie them to their array."""
-    issued = arrays[-1]
-    issued[...] = tickets.NONE
+    """Give new state IDs to the sweeper, unless an eager caller will tie them to their array."""
+    state_ids = arrays[-1]
+    state_ids[...] = states.NO_ID
     try:
         run(*arrays)
     except BaseException:
-        tickets.release(issued.ravel().tolist())
+        states.release(state_ids.ravel().tolist())
         raise
     if not eager:
-        tickets.watch(issued.ravel().tolist())
+        states.watch(state_ids.ravel().tolist())
 
 
 def _then_release(run: _Run, at: int, *arrays: Array) -> None:
     try:
         run(*arrays)
     finally:
-        tickets.release(arrays[at].ravel().tolist())
+        states.release(arrays[at].ravel().tolist())
 
 
 def _on_copies(run: _Run, num_operands: int, *arrays: Array) -> None:

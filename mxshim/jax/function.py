@@ -12,8 +12,8 @@ from mxshim.host.attrs import Attrs, pack, unpack
 from mxshim.host.op import Op
 from mxshim.host.plan import Plan
 from mxshim.host.planner import Planner
-from mxshim.jax import gradients, once, streams  # noqa: F401 (the first two give JAX rules)
-from mxshim.jax.call import Call, Subject
+from mxshim.jax import gradients, no_repeats, rng  # noqa: F401 (the first two give JAX rules)
+from mxshim.jax.call import TracedCall, WrappedOp
 from mxshim.jax.internals import varying_alike
 from mxshim.jax.primitive import run_p
 
@@ -63,7 +63,7 @@ class _Staged:
 
     def __init__(self, planner: Planner, attrs: Attrs, pure: bool) -> None:
         self.planner, self._attrs = planner, attrs
-        self._subject = Subject(planner, pure)
+        self._wrapped = WrappedOp(planner, pure)
 
         def named(*inputs: Any) -> Any:
             return self.apply(*inputs)
@@ -73,8 +73,8 @@ class _Staged:
 
     def apply(self, *inputs: Any) -> Any:
         arrays = varying_alike([jnp.asarray(each) for each in inputs])
-        seeded = None if self._subject.is_pure else streams.current.value
-        results = run_p.bind(*arrays, call=Call(self._subject, self._plan(arrays), seeded))
+        seeded = None if self._wrapped.is_pure else rng.current.value
+        results = run_p.bind(*arrays, call=TracedCall(self._wrapped, self._plan(arrays), seeded))
         return results[0] if len(results) == 1 else tuple(results)
 
     def _plan(self, arrays: Sequence[Any]) -> Plan:

@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from mxshim.jax.call import Call
+from mxshim.jax.call import TracedCall
 from mxshim.jax.primitive import result_types, run_p
 
 # From the inputs' tangents, then what the forward saved, to the outputs' tangents. No kernel
@@ -22,15 +22,15 @@ tangent_p = Primitive("mxshim_tangent")
 tangent_p.multiple_results = True
 
 
-def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], call: Call) -> tuple[Any, Any]:
-    if call.ticket or call.plan.phase == "backward":
+def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], call: TracedCall) -> tuple[Any, Any]:
+    if call.state_role or call.plan.phase == "backward":
         raise TypeError(
-            f"{call.subject.name} has no second derivative: an operator has only a forward and a "
+            f"{call.op.name} has no second derivative: an operator has only a forward and a "
             "backward kernel"
         )
-    if call.subject.planner.stateful:
-        *outputs, ticket = run_p.bind(*inputs, call=call._replace(ticket="issues"))
-        saved = [ticket]
+    if call.op.planner.stateful:
+        *outputs, state_id = run_p.bind(*inputs, call=call._replace(state_role="saves"))
+        saved = [state_id]
     else:
         outputs = run_p.bind(*inputs, call=call)
         saved = [*inputs, *outputs]
@@ -42,17 +42,19 @@ def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], call: Call) -> tuple[An
     ]
 
 
-def _transpose(given: Sequence[Any], *operands: Any, call: Call, wanted: tuple[int, ...]) -> Any:
+def _transpose(
+    given: Sequence[Any], *operands: Any, call: TracedCall, wanted: tuple[int, ...]
+) -> Any:
     tangents, saved = operands[: len(wanted)], operands[len(wanted) :]
     if all(type(each) is ad.Zero for each in given):
         return [None] * len(operands)
-    planner, floats = call.subject.planner, map(ad.instantiate_zeros, given)
+    planner, floats = call.op.planner, map(ad.instantiate_zeros, given)
     gradients = [
         next(floats) if _is_float(each) else jnp.zeros(each.shape, each.dtype)
         for each in result_types(call)
     ]
     backward = call._replace(
-        plan=planner.backward(call.plan), ticket="redeems" if planner.stateful else None
+        plan=planner.backward(call.plan), state_role="restores" if planner.stateful else None
     )
     results = run_p.bind(*gradients, *saved, call=backward)
     return [
@@ -71,13 +73,13 @@ def _is_float(aval: ShapedArray) -> bool:
     return bool(aval.dtype.kind == "f")
 
 
-def _abstract(*operands: Any, call: Call, wanted: tuple[int, ...]) -> list[ShapedArray]:
+def _abstract(*operands: Any, call: TracedCall, wanted: tuple[int, ...]) -> list[ShapedArray]:
     return list(filter(_is_float, result_types(call, operands)))
 
 
-def _refuse_forward_mode(*arguments: Any, call: Call, wanted: tuple[int, ...]) -> NoReturn:
+def _refuse_forward_mode(*arguments: Any, call: TracedCall, wanted: tuple[int, ...]) -> NoReturn:
     raise TypeError(
-        f"{call.subject.name} has no forward-mode derivative (jvp, jacfwd, hessian), as an "
+        f"{call.op.name} has no forward-mode derivative (jvp, jacfwd, hessian), as an "
         "operator has only a backward kernel; use grad, vjp or jacrev"
     )
 

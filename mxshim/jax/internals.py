@@ -1,5 +1,5 @@
 # mypy: allow-untyped-calls
-"""JAX's experimental and private parts, so that only this and once.py have to follow them.
+"""JAX's experimental and private parts, so that only this and no_repeats.py have to follow them.
 
 Private names are looked up on import, so that a JAX without one fails then, and not in a call.
 """

@@ -14,76 +14,76 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from mxshim.jax import internals, tickets
-from mxshim.jax.call import Call, Subject
+from mxshim.jax import internals, states
+from mxshim.jax.call import TracedCall, WrappedOp
 from mxshim.jax.callbacks import callback_for
 
 run_p = Primitive("mxshim")
 run_p.multiple_results = True
 
 
-def result_types(call: Call, operands: Sequence[Any] = ()) -> list[ShapedArray]:
-    specs = [*call.plan.outputs, *[((), tickets.DTYPE)] * (call.ticket == "issues")]
+def result_types(call: TracedCall, operands: Sequence[Any] = ()) -> list[ShapedArray]:
+    specs = [*call.plan.outputs, *[((), states.ID_DTYPE)] * (call.state_role == "saves")]
     return [internals.array_type(call.batch + shape, dtype, operands) for shape, dtype in specs]
 
 
-def _abstract(*operands: Any, call: Call) -> tuple[list[ShapedArray], set[Any]]:
+def _abstract(*operands: Any, call: TracedCall) -> tuple[list[ShapedArray], set[Any]]:
     results = result_types(call, operands)
-    if call.streams:
+    if call.seeded_thread:
         return results, {internals.RUNS_IN_ORDER}
     # Effects are slow, and needed only where dropping a call whose results are unused would show.
-    shows = not call.is_pure and (call.subject.planner.stateful or not results)
+    shows = not call.is_pure and (call.op.planner.stateful or not results)
     return results, {internals.RUNS} if shows else set()
 
 
-def _lower(context: Any, *operands: Any, call: Call) -> Any:
+def _lower(context: Any, *operands: Any, call: TracedCall) -> Any:
     if internals.is_partitioned(context) and not call.is_pure:
         raise ValueError(
-            f"{call.subject.name} would run once on each of several devices; use jax.shard_map, "
+            f"{call.op.name} would run once on each of several devices; use jax.shard_map, "
             "or wrap(pure=True) if it is neither random nor stateful"
         )
-    if call.ticket == "redeems" and not call.eager:
-        call.subject.has_compiled_backward = True
+    if call.state_role == "restores" and not call.eager:
+        call.op.has_compiled_backward = True
     avals = (*context.avals_in, *context.avals_out)
     num_bytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in avals)
     callback = callback_for(call, len(operands), num_bytes)
     return internals.emit_callback(
-        context, operands, callback, impure=not call.is_pure, ordered=call.streams is not None
+        context, operands, callback, impure=not call.is_pure, ordered=call.seeded_thread is not None
     )
 
 
-def _refuse_device(context: Any, *operands: Any, call: Call) -> NoReturn:
+def _refuse_device(context: Any, *operands: Any, call: TracedCall) -> NoReturn:
     raise ValueError(
-        f"{call.subject.name} runs only on the CPU under JAX, and this computation is for "
+        f"{call.op.name} runs only on the CPU under JAX, and this computation is for "
         f"{', '.join(context.module_context.platforms)}; move its arrays with "
         'jax.device_put(x, jax.devices("cpu")[0])'
     )
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(call: Call) -> Any:
+def _compiled(call: TracedCall) -> Any:
     return jax.jit(functools.partial(run_p.bind, call=call._replace(eager=True)))
 
 
-def _run_eagerly(*operands: Any, call: Call) -> Any:
+def _run_eagerly(*operands: Any, call: TracedCall) -> Any:
     with jax.disable_jit(False):
         results = _compiled(call)(*operands)
-    if call.ticket:
+    if call.state_role:
         jax.block_until_ready(results)
-    if call.ticket == "issues":
-        numbers = np.asarray(results[-1]).ravel().tolist()
-        weakref.finalize(results[-1], _release_early, call.subject, numbers).atexit = False
+    if call.state_role == "saves":
+        state_ids = np.asarray(results[-1]).ravel().tolist()
+        weakref.finalize(results[-1], _release_early, call.op, state_ids).atexit = False
     return results
 
 
-def _release_early(subject: Subject, numbers: list[int]) -> None:
+def _release_early(op: WrappedOp, state_ids: list[int]) -> None:
     """A pullback was dropped. Only a compiled backward could still be waiting to run."""
-    (tickets.watch if subject.has_compiled_backward else tickets.release)(numbers)
+    (states.watch if op.has_compiled_backward else states.release)(state_ids)
 
 
-def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], call: Call) -> Any:
+def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], call: TracedCall) -> Any:
     # Unless the operator is known to be pure, examples with equal inputs still get a call each.
-    if call.subject.is_pure and all(dim is None for dim in dims):
+    if call.op.is_pure and all(dim is None for dim in dims):
         results = run_p.bind(*operands, call=call)
         return results, [None] * len(results)
     moved = [

@@ -18,7 +18,7 @@ A, B = np.random.default_rng(0).uniform(1, 2, (2, 3, 4)).astype("f4")
 
 @pytest.fixture(autouse=True)
 def unseeded():
-    with mxshim.jax.streams.current(None):
+    with mxshim.jax.rng.current(None):
         yield
 
 

@@ -17,7 +17,7 @@ wrap = pytest.importorskip("mxshim.jax").wrap
 
 @pytest.fixture(autouse=True)
 def unseeded():
-    with mxshim.jax.streams.current(None):
+    with mxshim.jax.rng.current(None):
         yield
 
 

@@ -17,17 +17,17 @@ from jax.extend.core.primitives import remat_p, scan_p, while_p
 from jax.interpreters.partial_eval import custom_partial_eval_rules
 from jax.interpreters.partial_eval import partial_eval_jaxpr_custom_rules as checkpoint_rules
 
-from mxshim.jax.call import Call
+from mxshim.jax.call import TracedCall
 
 _OR_PURE = "or wrap(pure=True) if it is neither random nor stateful"
 
 
-def _impure_call(*all_params: Mapping[str, Any]) -> Call | None:
+def _impure_call(*all_params: Mapping[str, Any]) -> TracedCall | None:
     """Find one, at any depth, in the equations that have these parameters."""
     waiting, seen = list(all_params), set[Any]()
     while waiting:
         params = waiting.pop()
-        if isinstance(call := params.get("call"), Call) and not call.is_pure:
+        if isinstance(call := params.get("call"), TracedCall) and not call.is_pure:
             return call
         if "_prim" in params:  # one of JAX's high-level primitives, which has parameters of its own
             waiting.append(params["_prim"].params)
@@ -61,7 +61,7 @@ def _split_while(
         return split(policy, unknown, staged, eqn)
     if any(unknown):
         raise ValueError(
-            f"{call.subject.name} is in a while_loop with differentiated inputs, which "
+            f"{call.op.name} is in a while_loop with differentiated inputs, which "
             f"jax.checkpoint would run twice; use stop_gradient on those inputs, {_OR_PURE}"
         )
     return eqn, None, [False] * len(eqn.outvars), [False] * len(eqn.outvars), []
@@ -70,7 +70,7 @@ def _split_while(
 def _refuse_remat3(differentiate: Callable[..., Any], checkpoint: Any, *arguments: Any) -> Any:
     if call := _impure_call(checkpoint.params):
         raise ValueError(
-            f"{call.subject.name} is inside jax.checkpoint, which would run it twice under "
+            f"{call.op.name} is inside jax.checkpoint, which would run it twice under "
             f"jax_remat3; turn that option off, move the call outside, {_OR_PURE}"
         )
     return differentiate(checkpoint, *arguments)
@@ -90,7 +90,7 @@ def _split_scan(split: Callable[..., Any], *arguments: Any) -> Any:
     *moved, _ = parts[0].params["call_jaxpr"].eqns
     if call := _impure_call(*[eqn.params for eqn in moved]):
         raise ValueError(
-            f"{call.subject.name} has the same inputs at each step of a scan inside "
+            f"{call.op.name} has the same inputs at each step of a scan inside "
             f"jax.checkpoint, so JAX {jax.__version__} would run it only once; checkpoint the "
             f"scan's body instead, use JAX 0.12.2 or later, {_OR_PURE}"
         )

@@ -15,8 +15,8 @@ from mxshim.jax.internals import finish_ordered_calls
 from mxshim.status import take_error
 
 
-class Streams:
-    """Random streams belong to a thread, so a seeded caller's kernels get a thread of their own."""
+class SeededThread:
+    """RNG states belong to a thread, so a seeded caller's kernels get a thread of their own."""
 
     def __init__(self) -> None:
         self.next_seed: int | None = None
@@ -38,13 +38,14 @@ class Streams:
             ) from error
 
 
-# This thread's Streams, or None. It is part of jit's cache key, so each has its own programs.
+# This holds the caller's SeededThread, or None. It is part of jit's cache key, so that no thread
+# runs a program that was traced with another's RNG states.
 current: Any = jax.make_user_context()
 
 
 def _seed(value: int) -> None:
     if current.value is None:
-        current(Streams()).__enter__()  # for the rest of the thread's life
+        current(SeededThread()).__enter__()  # for the rest of the thread's life
     finish_ordered_calls()
     current.value.next_seed = value
 

@@ -1,8 +1,9 @@
 # mypy: allow-untyped-calls
 """States on their way from a forward call to its backward.
 
-Only arrays can make that trip through a compiled program, so each state waits here under a number,
-its ticket. JAX never says when it drops one, so a thread looks for tickets that no array holds.
+Only arrays can make that trip through a compiled program, so each state waits here under an ID that
+an array carries. JAX never says when it drops an array, so a sweeper thread destroys the states
+whose IDs no array holds.
 """
 
 import atexit
@@ -20,35 +21,35 @@ from mxshim._fastcall import Owner
 from mxshim.jax.internals import executing
 from mxshim.tensor import Array
 
-DTYPE = np.dtype("uint32")
-NONE = 0
+ID_DTYPE = np.dtype("uint32")
+NO_ID = 0
 _PAUSE, _LONGEST_PAUSE = 0.05, 2.0  # seconds
 
 
-class Kept(NamedTuple):
+class SavedState(NamedTuple):
     state: Owner
     arrays: list[Array]  # the inputs and outputs that it saw, and may still point into
 
 
-kept: dict[int, Kept] = {}
+saved: dict[int, SavedState] = {}
 # Far from the numbers that other arrays are likely to hold.
 _numbers = itertools.count(0x9E3779B9)
-_watched: set[int] = set()  # the tickets that the sweeper answers for
+_watched: set[int] = set()  # the IDs whose states the sweeper must release
 _lock = threading.RLock()  # a finalizer may ask for it on the thread that has it
 _exiting = threading.Event()
 _sweeper: threading.Thread | None = None
 
 
-def issue(entry: Kept) -> int:
-    kept[ticket := next(_numbers) % (2**32 - 1) + 1] = entry
-    return ticket
+def save(entry: SavedState) -> int:
+    saved[state_id := next(_numbers) % (2**32 - 1) + 1] = entry
+    return state_id
 
 
-def watch(tickets: Iterable[int]) -> None:
+def watch(state_ids: Iterable[int]) -> None:
     """Have these released once no array holds them."""
     global _sweeper
     with _lock:
-        _watched.update(tickets)
+        _watched.update(state_ids)
         if _sweeper is None:
             _sweeper = threading.Thread(
                 target=_sweep_until_empty, name="mxshim-states", daemon=True
@@ -56,10 +57,10 @@ def watch(tickets: Iterable[int]) -> None:
             _sweeper.start()
 
 
-def release(tickets: Iterable[int]) -> None:
-    for ticket in tickets:
-        _watched.discard(ticket)
-        if entry := kept.pop(ticket, None):
+def release(state_ids: Iterable[int]) -> None:
+    for state_id in state_ids:
+        _watched.discard(state_id)
+        if entry := saved.pop(state_id, None):
             entry.state.close()
 
 
@@ -68,12 +69,12 @@ def _sweep_until_empty() -> None:
     pause = _PAUSE
     while True:
         with _lock:
-            _watched.intersection_update(kept.copy())
+            _watched.intersection_update(saved.copy())
             suspects = _watched.copy()
             if not suspects or _exiting.is_set():
                 _sweeper = None
                 return
-        # Until the programs that issued them return, their tickets may be in no array yet.
+        # An ID may be in no array until the program that saved its state has returned.
         running = executing()
         while not _exiting.wait(pause) and running & executing():
             pass
@@ -85,14 +86,16 @@ def _sweep_until_empty() -> None:
         pause = _PAUSE if lost else min(2 * pause, _LONGEST_PAUSE)
 
 
-def _held_by_arrays(tickets: set[int]) -> set[int]:
-    wanted, held = np.array(list(tickets), DTYPE), set()
-    # A program that is still queued or running may hold tickets too, and shows only its results.
-    for array in [each for each in jax.live_arrays("cpu") if each.dtype == DTYPE or _pending(each)]:
+def _held_by_arrays(state_ids: set[int]) -> set[int]:
+    wanted, held = np.array(list(state_ids), ID_DTYPE), set()
+    # A program that is still queued or running may hold IDs too, so its results are waited for.
+    for array in [
+        each for each in jax.live_arrays("cpu") if each.dtype == ID_DTYPE or _pending(each)
+    ]:
         while _pending(array):
             if _exiting.wait(_PAUSE):
-                return tickets
-        if array.dtype == DTYPE:
+                return state_ids
+        if array.dtype == ID_DTYPE:
             with contextlib.suppress(RuntimeError):  # it was deleted, or its program failed
                 held.update(wanted[np.isin(wanted, array)].tolist())
     return held
