@@ -12,14 +12,14 @@ from mxshim.tensor import Array, TensorSpec
 from mxshim.testing import channel, stages
 from mxshim.testing.gradients import gradients
 from mxshim.testing.guard import Watch
+from mxshim.testing.harness import BACKWARD, FORWARD, Harness, Results, Trial
 from mxshim.testing.inputs import make_gradients, make_inputs
 from mxshim.testing.leaks import leaks
 from mxshim.testing.loading import means_no_backward
-from mxshim.testing.subject import BACKWARD, FORWARD, Results, Subject, Trial
 
 # Each stage, with the kinds of finding that it rules out. One that cannot returns the reason.
 # A crash ends the check, so those that invite one come last.
-_STAGES: list[tuple[Callable[[Subject, Trial, Results], str | None], tuple[str, ...]]] = [
+_STAGES: list[tuple[Callable[[Harness, Trial, Results], str | None], tuple[str, ...]]] = [
     (stages.repeats, ("varies",)),
     (stages.bounds, ("overrun", "mutation")),
     (stages.outputs, ("unwritten",)),
@@ -46,47 +46,47 @@ def main() -> None:
         with channel.phase("loading"):
             op = pickle.loads(job.op)
         with channel.phase("inference"):
-            subject = Subject(op, job.attrs, tuple((x.shape, x.dtype) for x in job.inputs))
+            harness = Harness(op, job.attrs, tuple((x.shape, x.dtype) for x in job.inputs))
         gc.freeze()  # which makes each collection instant
-        with Watch(subject.hit_fence):
-            _first_run(subject, _trial(subject, job, job.seeds[0]))
-            _examine(subject, job)
+        with Watch(harness.hit_fence):
+            _first_run(harness, _trial(harness, job, job.seeds[0]))
+            _examine(harness, job)
     except Exception as error:
         channel.send(refusal=channel.explain(error))
     channel.finish()
 
 
-def _trial(subject: Subject, job: Job, seed: int) -> Trial:
-    gradients = make_gradients(subject.forward.outputs, seed) if subject.backward else []
+def _trial(harness: Harness, job: Job, seed: int) -> Trial:
+    gradients = make_gradients(harness.forward.outputs, seed) if harness.backward else []
     return Trial(seed, make_inputs(job.inputs, seed), gradients)
 
 
-def _first_run(subject: Subject, trial: Trial) -> None:
+def _first_run(harness: Harness, trial: Trial) -> None:
     """Learn whether the operator accepts the call, and whether its backward works."""
     channel.send(stage="first run")
     try:
-        subject.run(trial)
+        harness.run(trial)
     except Exception as error:
-        if subject.phase in (FORWARD, "state creation"):
+        if harness.phase in (FORWARD, "state creation"):
             raise
-        if subject.phase == BACKWARD:  # any other failure recurs in the first stage
-            subject.backward = None
-            if not (subject.stateful and means_no_backward(error)):
-                subject.find("error", BACKWARD, channel.explain(error))
+        if harness.phase == BACKWARD:  # any other failure recurs in the first stage
+            harness.backward = None
+            if not (harness.stateful and means_no_backward(error)):
+                harness.find("error", BACKWARD, channel.explain(error))
 
 
-def _examine(subject: Subject, job: Job) -> None:
+def _examine(harness: Harness, job: Job) -> None:
     for number, (stage, kinds) in enumerate(_STAGES, 1):
         title = f"stage {number} of {len(_STAGES)}, {stage.__name__.replace('_', ' ')}"
         obstacles = []
         for seed in job.seeds:
             channel.send(stage=f"{title}, seed {seed}", seed=seed)
-            trial = _trial(subject, job, seed)
+            trial = _trial(harness, job, seed)
             try:
-                obstacles.append(stage(subject, trial, subject.run(trial)))
+                obstacles.append(stage(harness, trial, harness.run(trial)))
             except Exception as error:
-                return channel.send(error=channel.explain(error), error_in=subject.phase)
+                return channel.send(error=channel.explain(error), error_in=harness.phase)
         if all(obstacles):
-            subject.note(f"not checked for {kinds[0]!r}: {obstacles[0]}")
+            harness.note(f"not checked for {kinds[0]!r}: {obstacles[0]}")
         else:
             channel.send(item={"covered": kinds})

@@ -12,12 +12,12 @@ import numpy as np
 
 from mxshim.tensor import Array
 from mxshim.testing.differences import bits, largest_magnitude
-from mxshim.testing.subject import (
+from mxshim.testing.harness import (
     BACKWARD,
     FORWARD,
     VARIES,
+    Harness,
     Results,
-    Subject,
     Trial,
     refill,
     reseed,
@@ -45,29 +45,29 @@ class Slopes(NamedTuple):
         return max(abs(self.left - value), abs(self.right - value))
 
 
-def gradients(subject: Subject, trial: Trial, plain: Results) -> str | None:
-    if not subject.backward:
+def gradients(harness: Harness, trial: Trial, plain: Results) -> str | None:
+    if not harness.backward:
         return "it has no backward that runs"
-    if not subject.repeatable:
+    if not harness.repeatable:
         return VARIES
     finite = [np.isfinite(plain[FORWARD, f"output {i}"]) for i in range(len(trial.gradients))]
     if not (all_finite := all(each.all() for each in finite)):
-        subject.note("outputs that are NaN or infinite are left out of the finite differences")
+        harness.note("outputs that are NaN or infinite are left out of the finite differences")
         masked = [np.asarray(w * keep) for w, keep in zip(trial.gradients, finite, strict=True)]
-        plain = subject.run(trial := trial._replace(gradients=masked))
-    loss, decided = _Loss(subject, trial, plain), 0
+        plain = harness.run(trial := trial._replace(gradients=masked))
+    loss, decided = _Loss(harness, trial, plain), 0
     for index, values in enumerate(trial.inputs):
         if not (loss.weights and values.dtype.kind == "f" and values.size):
             continue
         claimed = plain[BACKWARD, f"gradient {index}"]
         if not claimed.any() and (values == np.round(values)).all():
-            subject.note(f"input {index} is taken for indices: whole numbers, with no gradient")
+            harness.note(f"input {index} is taken for indices: whole numbers, with no gradient")
             continue
         sample = _sample(claimed, trial.seed)
         usable = [at for at in sample if all_finite or 0 < abs(claimed.flat[at]) < np.inf]
         verdicts = dict(_verdicts(loss, index, claimed, usable))
         if len(verdicts) < 0.75 * len(sample):
-            subject.note(f"kinks, NaN or rounding leave much of gradient {index} undecided")
+            harness.note(f"kinks, NaN or rounding leave much of gradient {index} undecided")
         decided += len(verdicts)
         if wrong := {at: slope for at, slope in verdicts.items() if slope is not None}:
             at = max(wrong, key=lambda at: abs(wrong[at] - float(claimed.flat[at])))
@@ -76,22 +76,22 @@ def gradients(subject: Subject, trial: Trial, plain: Results) -> str | None:
                 f"gradient {index} is {claimed.flat[at]:.6g} at {where}, but finite differences "
                 f"give {wrong[at]:.6g} ({len(wrong)} of {len(verdicts)} elements tried)"
             )
-            subject.find("gradient", BACKWARD, detail, index)
+            harness.find("gradient", BACKWARD, detail, index)
     return None if decided else "no element has a slope that could be measured"
 
 
 class _Loss:
     """The sum of the outputs, weighted by their gradients, near the trial's inputs."""
 
-    def __init__(self, subject: Subject, trial: Trial, plain: Results) -> None:
-        self.subject, self.trial = subject, trial
+    def __init__(self, harness: Harness, trial: Trial, plain: Results) -> None:
+        self.harness, self.trial = harness, trial
         self.weights = {i: w for i, w in enumerate(trial.gradients) if w.dtype.kind == "f"}
         self._base = {i: plain[FORWARD, f"output {i}"] for i in self.weights}
         self._largest_term = max(
             (largest_magnitude(w * self._base[i]) for i, w in self.weights.items()), default=0
         )
-        self._inputs = subject.holding("input", trial.inputs)
-        self._outputs = subject.zeros("output", subject.forward.outputs)
+        self._inputs = harness.holding("input", trial.inputs)
+        self._outputs = harness.zeros("output", harness.forward.outputs)
 
     def slopes(self, index: int, at: int, size: float, eps: float) -> Slopes | None:
         """None if a step leaves the operator's domain, or is too short to change the input."""
@@ -112,14 +112,14 @@ class _Loss:
 
     def _change(self, index: int, at: int, value: float) -> tuple[float, float]:
         """Return how the loss changes, and the size of the terms whose rounding is in that."""
-        subject = self.subject
+        harness = self.harness
         refill(self._inputs, self.trial.inputs)
         self._inputs[index].array.flat[at] = value
         for buffer in self._outputs:
             buffer.array.fill(0)
         reseed(self.trial.seed)
-        with subject.state() as state:
-            subject.call(FORWARD, subject.forward, state, self._inputs + self._outputs)
+        with harness.state() as state:
+            harness.call(FORWARD, harness.forward, state, self._inputs + self._outputs)
         change = squares = 0.0
         for i, base in self._base.items():
             output = self._outputs[i].array

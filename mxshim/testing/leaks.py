@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mxshim._fastcall import Owner
 from mxshim.testing.guard import PAGE
-from mxshim.testing.subject import BACKWARD, FORWARD, Results, Subject, Trial, refill
+from mxshim.testing.harness import BACKWARD, FORWARD, Harness, Results, Trial, refill
 
 # Rounds double in length, so that a growing vector moves in each. A leak shows in the last three.
 # They go on past _ENOUGH only while it does, in case a cache is filling.
@@ -26,36 +26,36 @@ class _MallocInfo(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_size_t * 10),)
 
 
-def leaks(subject: Subject, trial: Trial, plain: Results) -> None:
-    inputs = subject.holding("input", trial.inputs)
-    outputs = subject.zeros("output", subject.forward.outputs)
+def leaks(harness: Harness, trial: Trial, plain: Results) -> None:
+    inputs = harness.holding("input", trial.inputs)
+    outputs = harness.zeros("output", harness.forward.outputs)
     buffers = {FORWARD: inputs + outputs}
-    if subject.backward:
-        given = subject.holding("output gradient", trial.gradients) + inputs + outputs
-        buffers[BACKWARD] = given + subject.zeros("gradient", subject.backward.outputs)
+    if harness.backward:
+        given = harness.holding("output gradient", trial.gradients) + inputs + outputs
+        buffers[BACKWARD] = given + harness.zeros("gradient", harness.backward.outputs)
 
     def calls(state: Owner | None, phases: list[str]) -> None:
         refill(inputs, trial.inputs)
-        for phase, plan in zip(phases, (subject.forward, subject.backward), strict=False):
+        for phase, plan in zip(phases, (harness.forward, harness.backward), strict=False):
             assert plan
             for buffer in buffers[phase][len(plan.mutated) :]:
                 buffer.array.fill(0)
-            subject.call(phase, plan, state, buffers[phase])
-            subject.inspect(phase, buffers[phase])
+            harness.call(phase, plan, state, buffers[phase])
+            harness.inspect(phase, buffers[phase])
 
     def life() -> None:
-        with subject.state() as state:
+        with harness.state() as state:
             calls(state, list(buffers))
 
     for last, phase in enumerate(buffers, 1):
-        with subject.state() as state:
+        with harness.state() as state:
             found = _growth(functools.partial(calls, state, list(buffers)[:last]))
         if found:
-            return subject.find("leak", phase, f"memory grows by {found} calls")
-    if subject.stateful and not subject.destroys_states:
-        subject.note("its ABI cannot destroy a state, so each one leaks")
-    elif subject.stateful and (found := _growth(life)):
-        subject.find("leak", "destructor", f"memory grows by {found} states")
+            return harness.find("leak", phase, f"memory grows by {found} calls")
+    if harness.stateful and not harness.destroys_states:
+        harness.note("its ABI cannot destroy a state, so each one leaks")
+    elif harness.stateful and (found := _growth(life)):
+        harness.find("leak", "destructor", f"memory grows by {found} states")
 
 
 def _growth(action: Callable[[], None]) -> str | None:

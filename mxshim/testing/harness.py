@@ -43,7 +43,7 @@ class Trial(NamedTuple):
     gradients: list[Array]  # of the outputs
 
 
-class Subject(Services):
+class Harness(Services):
     def __init__(self, op: Op, attrs: Attrs, inputs: tuple[Spec, ...]) -> None:
         planner = op._planner
         self.forward = planner.any_forward(attrs, inputs)
