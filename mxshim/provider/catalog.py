@@ -6,7 +6,7 @@ from typing import Any
 from mxshim.abi import address_of, ffi, lib
 from mxshim.errors import OpError
 from mxshim.provider.definition import Definition
-from mxshim.provider.kernel import Kernel
+from mxshim.provider.methods import Methods
 
 # A token is a definition's number above two flags. MXNet reads the list only once, so the tokens
 # in it follow a name to its latest definition. Our host pins them, so that the plans of a live
@@ -61,19 +61,19 @@ def definition_of(token: int) -> Definition:
     return _definitions[_latest[definition.name] - 1] if token & _FOLLOWS_NAME else definition
 
 
-def create_kernel(token: int, texts: tuple[bytes, ...]) -> Kernel:
-    return definition_of(token).kernel(texts)
+def create_kernel(token: int, texts: tuple[bytes, ...]) -> Methods:
+    return definition_of(token).methods(texts)
 
 
 @functools.lru_cache(maxsize=256)
-def stateless_kernel(token: int, texts: tuple[bytes, ...]) -> Kernel:
+def stateless_kernel(token: int, texts: tuple[bytes, ...]) -> Methods:
     definition = definition_of(token)
     if definition.stateful:
         raise OpError(
             f"{definition.name} was a function when this host loaded it, and is now a class; "
             "give the class another name, and load the provider in a new process"
         )
-    return definition.kernel(texts)
+    return definition.methods(texts)
 
 
 def _describe(definition: Definition, number: int) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 from mxshim.dtype import CODE_OF_DTYPE, DTYPE_OF_CODE, SUPPORTED, DType
 from mxshim.host.inference import MAX_DIMENSION, MAX_NDIM, MAX_TENSORS
 from mxshim.provider.attributes import Attributes, taking_its_attributes
-from mxshim.provider.kernel import Kernel, collect
+from mxshim.provider.methods import Methods, collect
 from mxshim.tensor import Shape
 
 HOOKS = ("num_inputs", "num_outputs", "mutated_inputs", "infer_shape", "infer_type")
@@ -38,10 +38,10 @@ class Definition:
         self._hooks = {hook: taking_its_attributes(hooks[hook]) for hook in HOOKS}
         self.settings = functools.lru_cache(maxsize=64)(self._settings)
 
-    def kernel(self, texts: tuple[bytes, ...]) -> Kernel:
+    def methods(self, texts: tuple[bytes, ...]) -> Methods:
         settings = self.settings(texts)
         given = settings.given if settings.reusable else self._attributes.convert(texts)[0]
-        return Kernel(*self._methods(given, settings), settings.mutated, settings.collect)
+        return Methods(*self._callables(given, settings), settings.mutated, settings.collect)
 
     def shapes(self, settings: Settings, inputs: list[Shape]) -> list[Shape]:
         answer = self._hooks["infer_shape"](settings.complete, inputs[:])
@@ -78,7 +78,7 @@ class Definition:
             )
         return codes
 
-    def _methods(self, given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any]:
+    def _callables(self, given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any]:
         """Return forward, backward and destroy."""
         raise NotImplementedError
 

@@ -35,7 +35,7 @@ class ClassDefinition(Definition):
         super().__init__(name, Attributes(name, cls.__init__, parameters), hooks)
         self._class: Callable[..., StatefulOp] = cls
 
-    def _methods(self, given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any]:
+    def _callables(self, given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any]:
         state = self._class(**given)
         return state.forward, state.backward, state.destroy
 
@@ -61,7 +61,7 @@ class FunctionDefinition(Definition):
         self._forward = function
         self._backward = taking_its_attributes(options.get("backward"))
 
-    def _methods(self, given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any]:
+    def _callables(self, given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any]:
         def with_own_values(*arrays: Any) -> Any:
             return self._forward(*arrays, **copy.deepcopy(given))
 

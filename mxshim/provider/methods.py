@@ -9,7 +9,7 @@ from mxshim.dtype import DType
 from mxshim.tensor import Array
 
 
-class Kernel(NamedTuple):
+class Methods(NamedTuple):
     """The fields are in the order that python/serve.c reads them."""
 
     forward: Callable[..., Any]
