@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _library_output_to_stderr() -> Iterator[None]:
-    """Most libraries greet on standard output from `initialize`, which would spoil the JSON."""
+    """Most libraries print to standard output in `initialize`, which would spoil the JSON."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -64,7 +64,7 @@ def _map_file(path: str) -> Array:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             array: Array = np.lib.format.open_memmap(path, mode="r")
-    except Exception as error:  # a damaged header raises all sorts
+    except Exception as error:  # NumPy raises many types for a damaged header
         cause = " ".join(str(error).split())
         raise ValueError(f"it is not an array of numbers from numpy.save: {cause:.200}") from None
     if array.dtype not in CODE_OF_DTYPE:

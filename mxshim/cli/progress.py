@@ -1,4 +1,4 @@
-"""Signs of life on standard error, once a command has taken long."""
+"""Progress messages on standard error, for a command that takes long."""
 
 import sys
 import time
@@ -8,7 +8,7 @@ _REPEAT_SECONDS = 10.0
 
 
 class Ticker:
-    """Prints the stage when it changes, but not in a flood, and now and then while it lasts."""
+    """Prints a new stage at most every QUIET_SECONDS, and repeats one that lasts long."""
 
     def __init__(self) -> None:
         self._started = self._printed = time.monotonic()

@@ -1,4 +1,4 @@
-"""One call in a JAX program: what is settled when it is traced."""
+"""The parameter of the JAX primitive, which holds all that is settled when a call is traced."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -11,7 +11,7 @@ from mxshim.tensor import Shape
 
 @dataclass(eq=False)
 class WrappedOp:
-    """One definition of an operator as it was wrapped, and what its calls have shown."""
+    """What all traced calls of one wrapped operator share."""
 
     planner: Planner
     is_pure: bool
@@ -29,7 +29,7 @@ class TracedCall(NamedTuple):
     # A forward that "saves" its state gives the state's ID as its last result, and the backward
     # that "restores" the state takes that ID as its last operand.
     state_role: Literal["saves", "restores"] | None = None
-    # The axes that vmap put first. An operand has the size of each, or 1.
+    # These are the sizes of the leading axes that vmap added. An operand may have 1 for any.
     batch: Shape = ()
     eager: bool = False
 

@@ -1,4 +1,4 @@
-"""What XLA calls at run time, with its own buffers for the operands and then for the results."""
+"""The callbacks that XLA runs, which get its buffers for the operands and then for the results."""
 
 import functools
 import gc
@@ -142,5 +142,5 @@ class _Lender:
 
 
 def _references(arrays: Iterable[Array]) -> int:
-    """Every view of one of these, however it was derived, holds a reference to it."""
+    """Count the references to `arrays`. A kept view shows too, as it refers to its base."""
     return sum(map(sys.getrefcount, arrays))

@@ -12,7 +12,7 @@ from mxshim.host.attrs import Attrs, pack, unpack
 from mxshim.host.op import Op
 from mxshim.host.plan import Plan
 from mxshim.host.planner import Planner
-from mxshim.jax import gradients, no_repeats, rng  # noqa: F401 (the first two give JAX rules)
+from mxshim.jax import gradients, no_repeats, rng  # noqa: F401 (importing registers rules)
 from mxshim.jax.call import TracedCall, WrappedOp
 from mxshim.jax.internals import varying_alike
 from mxshim.jax.primitive import run_p
@@ -43,15 +43,15 @@ class Function:
         self.__name__ = op.name
 
     def __call__(self, /, *inputs: Any) -> Any:
-        if (staged := self._staged).planner is not self._op._planner:  # it was registered again
+        if (staged := self._staged).planner is not self._op._planner:  # the op was redefined
             staged = self._staged = _staged(self._op._planner, self._attrs, self._pure)
-        # Outside jit, a state can last just as long as its pullback.
+        # An eager grad skips jit, so that the state can be destroyed as soon as its pullback is.
         if staged.planner.stateful and any(isinstance(x, jax.core.Tracer) for x in inputs):
             return staged.apply(*inputs)
         return staged.jitted(*inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # In public terms, so that stored pickles depend on nothing else here.
+        # The pickle names only `wrap`, so that stored ones survive changes to this module.
         return functools.partial(wrap, pure=self._pure, attrs=unpack(self._attrs)), (self._op,)
 
     def __repr__(self) -> str:
@@ -95,5 +95,5 @@ class _Staged:
         return plan
 
 
-# Wrapping anew for each call must not compile anew.
+# The cache lets code that calls `wrap` in a loop reuse the compiled programs.
 _staged = functools.lru_cache(maxsize=256)(_Staged)

@@ -16,8 +16,8 @@ from jax.interpreters import ad, batching, mlir
 from mxshim.jax.call import TracedCall
 from mxshim.jax.primitive import result_types, run_p
 
-# From the inputs' tangents, then what the forward saved, to the outputs' tangents. No kernel
-# computes that: the backward computes its transpose.
+# This primitive maps the inputs' tangents, and what the forward saved, to the outputs' tangents.
+# It never runs: JAX transposes it, and its transpose is the backward kernel.
 tangent_p = Primitive("mxshim_tangent")
 tangent_p.multiple_results = True
 

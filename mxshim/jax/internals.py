@@ -1,5 +1,5 @@
 # mypy: allow-untyped-calls
-"""JAX's experimental and private parts, so that only this and no_repeats.py have to follow them.
+"""The uses of JAX's experimental and private APIs, which only this and no_repeats.py may have.
 
 Private names are looked up on import, so that a JAX without one fails then, and not in a call.
 """
@@ -26,7 +26,7 @@ from mxshim.dtype import DType
 from mxshim.tensor import Shape
 
 _DISPATCH = ExecuteReplicated.__call__.__wrapped__.__code__
-_ = runtime_tokens.current_tokens  # each thread has its own, so this one cannot be kept
+_ = runtime_tokens.current_tokens  # only checks that it exists, as each thread has its own
 
 
 class _Runs(Effect):
@@ -39,7 +39,7 @@ class _RunsInOrder(_Runs):
         return "mxshim operator after mxshim.seed"
 
 
-# Either makes JAX dispatch the whole program from Python, at ten times the cost of a small call.
+# Either effect makes JAX dispatch the whole program from Python, at ten times a small call's cost.
 RUNS, RUNS_IN_ORDER = _Runs(), _RunsInOrder()
 effects.lowerable_effects.add_type(_Runs)
 effects.control_flow_allowed_effects.add_type(_Runs)
@@ -109,7 +109,7 @@ def array_type(shape: Shape, dtype: DType, operands: Sequence[Any]) -> ShapedArr
 
 
 def finish_ordered_calls() -> None:
-    """Wait for this thread's calls, and start a new order: a failure passes down the old one."""
+    """Wait for this thread's calls, and drop their token, which would pass a failure on."""
     if token := runtime_tokens.current_tokens.pop(RUNS_IN_ORDER, None):
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             token.block_until_ready()

@@ -23,7 +23,7 @@ _OR_PURE = "or wrap(pure=True) if it is neither random nor stateful"
 
 
 def _impure_call(*all_params: Mapping[str, Any]) -> TracedCall | None:
-    """Find one, at any depth, in the equations that have these parameters."""
+    """Find an impure call, at any depth, in the equations that have these parameters."""
     waiting, seen = list(all_params), set[Any]()
     while waiting:
         params = waiting.pop()
@@ -37,7 +37,7 @@ def _impure_call(*all_params: Mapping[str, Any]) -> TracedCall | None:
     return None
 
 
-@functools.lru_cache(maxsize=256)  # JAX's own caches go by a policy's identity
+@functools.lru_cache(maxsize=256)  # JAX's caches compare policies by identity
 def _saving_calls(policy: Callable[..., Any] | None) -> Callable[..., Any]:
     def amended(primitive: Any, /, *avals: Any, **params: Any) -> Any:
         if _impure_call(params):  # the call, or what JAX cannot split, such as a custom_vjp
@@ -56,7 +56,7 @@ def _split_checkpoint(split: Callable[..., Any], /, *arguments: Any, **params: A
 def _split_while(
     split: Callable[..., Any], policy: Any, unknown: Any, staged: Any, eqn: Any
 ) -> Any:
-    """JAX ignores the policy here, and repeats the whole loop."""
+    """Keep an impure while_loop from being rerun, as JAX ignores a checkpoint's policy for it."""
     if not (call := _impure_call(eqn.params)):
         return split(policy, unknown, staged, eqn)
     if any(unknown):
@@ -85,7 +85,7 @@ def _hoist_if_pure(
 
 
 def _split_scan(split: Callable[..., Any], *arguments: Any) -> Any:
-    # Under checkpoint the move cannot be switched off, but what was moved precedes the loop.
+    # Under checkpoint, hoisting cannot be turned off. The hoisted equations precede the loop.
     parts = split(*arguments)
     *moved, _ = parts[0].params["call_jaxpr"].eqns
     if call := _impure_call(*[eqn.params for eqn in moved]):
@@ -110,8 +110,8 @@ checkpoint_rules[while_p] = _around(checkpoint_rules[while_p], _split_while)
 for _method in ("vjp_fwd", "lin"):
     setattr(RematTraced, _method, _around(getattr(RematTraced, _method), _refuse_remat3))
 
-# Before 0.12.2, JAX moves what has constant inputs out of a scan that it differentiates, effects or
-# not. It does leave what depends on a Ref, but reading one would slow every call's dispatch.
+# Before 0.12.2, JAX hoists equations with constant inputs out of a scan that it differentiates,
+# even if they have effects. Reading a Ref would prevent that, but slow every call's dispatch.
 _loops: Any = loops
 if jax.__version_info__ < (0, 12, 2) or hasattr(loops, "_scan_known_hoisting"):
     _loops._scan_known_hoisting = _around(_loops._scan_known_hoisting, _hoist_if_pure)

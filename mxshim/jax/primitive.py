@@ -31,7 +31,7 @@ def _abstract(*operands: Any, call: TracedCall) -> tuple[list[ShapedArray], set[
     results = result_types(call, operands)
     if call.seeded_thread:
         return results, {internals.RUNS_IN_ORDER}
-    # Effects are slow, and needed only where dropping a call whose results are unused would show.
+    # An effect stops JAX from dropping an unused call. It is slow, so only these calls get one.
     shows = not call.is_pure and (call.op.planner.stateful or not results)
     return results, {internals.RUNS} if shows else set()
 
@@ -77,7 +77,7 @@ def _run_eagerly(*operands: Any, call: TracedCall) -> Any:
 
 
 def _release_early(op: WrappedOp, state_ids: list[int]) -> None:
-    """A pullback was dropped. Only a compiled backward could still be waiting to run."""
+    """Release a dropped pullback's states, unless a compiled backward may still be queued."""
     (states.watch if op.has_compiled_backward else states.release)(state_ids)
 
 

@@ -1,9 +1,8 @@
 # mypy: allow-untyped-calls
-"""States on their way from a forward call to its backward.
+"""The table that holds each state between a forward call and its backward.
 
-Only arrays can make that trip through a compiled program, so each state waits here under an ID that
-an array carries. JAX never says when it drops an array, so a sweeper thread destroys the states
-whose IDs no array holds.
+A compiled program can pass only arrays, so it passes the state's ID in one. JAX never says when it
+drops an array, so a sweeper thread destroys the states whose IDs no array holds.
 """
 
 import atexit
@@ -28,14 +27,14 @@ _PAUSE, _LONGEST_PAUSE = 0.05, 2.0  # seconds
 
 class SavedState(NamedTuple):
     state: Owner
-    arrays: list[Array]  # the inputs and outputs that it saw, and may still point into
+    arrays: list[Array]  # the forward's inputs and outputs, which the state may point into
 
 
 saved: dict[int, SavedState] = {}
-# Far from the numbers that other arrays are likely to hold.
+# IDs start at an unusual number, as any uint32 array that holds one keeps its state alive.
 _numbers = itertools.count(0x9E3779B9)
 _watched: set[int] = set()  # the IDs whose states the sweeper must release
-_lock = threading.RLock()  # a finalizer may ask for it on the thread that has it
+_lock = threading.RLock()  # reentrant, as a finalizer may run on the thread that holds it
 _exiting = threading.Event()
 _sweeper: threading.Thread | None = None
 
@@ -46,7 +45,7 @@ def save(entry: SavedState) -> int:
 
 
 def watch(state_ids: Iterable[int]) -> None:
-    """Have these released once no array holds them."""
+    """Have the sweeper release each of these states once no array holds its ID."""
     global _sweeper
     with _lock:
         _watched.update(state_ids)

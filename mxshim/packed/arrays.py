@@ -15,7 +15,7 @@ _RELEASE = ffi.addressof(lib, "mxshim_release_shared")
 
 
 def dl_types() -> bytes:
-    """Return a DLDataType for each of NumPy's type numbers, with no lanes where there is none."""
+    """Return a DLDataType for each of NumPy's type numbers, zeroed where DLPack has no match."""
     dtypes = [np.dtype(letter) for letter in np.typecodes["All"]]
     table = ffi.new("DLDataType[]", 1 + max(dtype.num for dtype in dtypes))
     for dtype in dtypes:

@@ -77,8 +77,8 @@ def extension_code(cls: type) -> int:
 class Extension:
     """A value of an extension type written in C or C++.
 
-    It holds one reference, until `close()`, the end of a `with` block, or its own end. The value is
-    destroyed when C holds none either.
+    It holds one reference, until `close()`, the end of a `with` block, or its collection. The value
+    is destroyed once C holds no reference either.
     """
 
     __slots__ = ("__weakref__", "_reference", "address", "code")
@@ -86,7 +86,7 @@ class Extension:
     def __init__(self, code: int, address: int, counted: bool) -> None:
         self.code = code
         self.address = address
-        # True for a value that C lent for one call, without a count.
+        # This is True for a value that C lent for one call, and False once the value is closed.
         self._reference: _fastcall.Owner | bool = own(address, _RELEASE) if counted else True
 
     @property
@@ -127,7 +127,7 @@ after_states.append(_close_all)
 
 
 def encode(extension: Extension, role: str, is_result: bool) -> tuple[int, int]:
-    """Return the code and the bits of a new reference."""
+    """Return the type code and address of a new reference. A lent value gives ~code instead."""
     if not (reference := extension._reference):
         raise ValueError(f"{role}: this {extension.type_name} is closed, or was lent for one call")
     if reference is True:

@@ -11,7 +11,7 @@ from mxshim.packed.function import RUNTIME, Function, adopt
 
 class _MXNetFunction(Function):
     __slots__ = ("_frees", "_last_error")
-    _frees: dict[int, Any]  # by the code of a result
+    _frees: dict[int, Any]  # the C function that frees a result, by its type code
     _last_error: Any
 
     def _fail(self, status: int, failed_in: int) -> NoReturn:
@@ -21,7 +21,7 @@ class _MXNetFunction(Function):
 
 
 def refuse_version_1(path: Path, content: Content) -> None:
-    """Tell from the file, as two versions of libmxnet in one process would corrupt each other."""
+    """Refuse libmxnet 1.x unloaded, as two versions in one process would corrupt each other."""
 
     def mentions(symbol: str) -> bool:
         return content.find(f"\0{symbol}\0".encode()) >= 0

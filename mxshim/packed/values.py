@@ -28,7 +28,7 @@ def _bits(layout: struct.Struct, *fields: Any) -> int:
 
 
 def _encode(value: Any, position: int) -> tuple[int, int] | Array | Function:
-    """Return a code and bits that carry a reference, or something for C to encode instead."""
+    """Return a type code and an MXNetValue's bits, or an array or Function for C to encode."""
     role = _role(position)
     if code := extensions.extension_code(type(value)):
         return code, _fastcall.share(value, code)
@@ -72,7 +72,7 @@ def _encode(value: Any, position: int) -> tuple[int, int] | Array | Function:
 
 
 def _decode(code: int, bits: int, position: int, source: Function | None) -> Any:
-    """`source` is the function whose result this is."""
+    """Convert a value that C could not. For a result, `source` is the function that gave it."""
     role = _role(position) if source is None else f"the result of {source.name}"
     if code == lib.MXSHIM_HANDLE:
         return Handle(bits)

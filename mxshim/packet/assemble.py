@@ -1,4 +1,4 @@
-"""Turning steps into instructions for the one-register machine of csrc/packet/program.h."""
+"""Turning steps into instructions for the one-register machine of csrc/simd/program.h."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -139,7 +139,7 @@ class Assembler:
             self._held = index
 
     def _take(self, index: int) -> None:
-        """Have `index` in the register, which the next instruction overwrites."""
+        """Load a step into the register to be overwritten, storing it first if it has more uses."""
         self._hold(index)
         self._used(index)
         self._save()

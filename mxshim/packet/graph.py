@@ -1,4 +1,4 @@
-"""Tracing a function into a list of steps, without repeats or dead ends."""
+"""Tracing a function into a list of steps, without duplicate or unused ones."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""`kernel`, and the checks on any call that C does not replay."""
+"""`kernel`, and the checks on any call that C's fast path does not take."""
 
 import functools
 import itertools

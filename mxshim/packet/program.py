@@ -120,7 +120,7 @@ def _schedule(graph: Graph, is_scalar: list[bool]) -> tuple[list[int], list[froz
 
 @functools.cache
 def _loops(dtype: DType, scalar: bool) -> Any:
-    """NumPy's own inner loops, so that these functions are vectorised and equal to NumPy's."""
+    """Return NumPy's inner loops for LOOPS, so that they are vectorised and match NumPy exactly."""
     loops = ffi.new("MXShimLoop[]", len(LOOPS))
     for loop, name in zip(loops, LOOPS, strict=True):
         ufunc = getattr(np, name)

@@ -86,7 +86,7 @@ class Packet:
     __hash__ = None  # type: ignore[assignment]
 
     def __pow__(self, exponent: Any) -> "Packet":
-        # The shortcuts that NumPy's own ** takes.
+        # NumPy's own ** takes these shortcuts, and the results must round as its do.
         if isinstance(exponent, numbers.Real) and exponent in (2, 0.5, -1):
             return _apply({2: "square", 0.5: "sqrt", -1: "reciprocal"}[float(exponent)], self)
         return _apply("power", self, exponent)
@@ -128,7 +128,7 @@ class Packet:
 def as_packet(value: Any) -> Packet:
     if isinstance(value, Packet):
         return value
-    if isinstance(value, np.ndarray) and value.ndim == 0:  # how NumPy passes on its own scalars
+    if isinstance(value, np.ndarray) and value.ndim == 0:  # NumPy passes its scalars as these
         value = value[()]
     if isinstance(value, numbers.Real | np.bool_):
         return Packet("constant", value=float(value), is_mask=isinstance(value, bool | np.bool_))
@@ -159,7 +159,7 @@ def _apply(name: str, *values: Any) -> Packet:
     if name in _COMPARISONS:
         return Packet(name, operands, is_mask=True)
     if name in _ARITHMETIC:
-        if all(masks):  # NumPy would make a + of these an "or"
+        if all(masks):  # on booleans, NumPy's + means "or"
             raise TypeError(f"{name} of comparisons alone: use &, | or ~, or np.where(c, 1, 0)")
         return Packet(name, operands)
     if all(masks) and name in ("invert", "logical_not"):

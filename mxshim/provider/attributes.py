@@ -12,7 +12,7 @@ from mxshim.provider.convert import REFUSALS, converter
 
 
 def annotation_of(function: Callable[..., Any], parameter: Parameter) -> Any:
-    """Resolve this annotation alone: those of arrays may name what only a type checker imports."""
+    """Resolve only this annotation, as the others may name what only a type checker imports."""
     if parameter.annotation is Parameter.empty:
         return str if isinstance(parameter.default, str) else Any
     holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})

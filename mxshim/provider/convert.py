@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-# Takes a value and the text that it was parsed from. Raises one of REFUSALS.
+# A converter takes a value and the text that it was parsed from, and may raise one of REFUSALS.
 _Converter = Callable[[Any, str], Any]
 # NumPy adds the last two, for np.int8("300") and np.dtype("(,)f4").
 REFUSALS = (ValueError, TypeError, OverflowError, SyntaxError)
@@ -87,7 +87,7 @@ def _one_of(choices: dict[str, Any]) -> _Converter:
 
 
 def _union(members: tuple[Any, ...]) -> _Converter:
-    # The strictest first: any text is a str, "None" is a path, and "1" is a float and a bool.
+    # The strictest type goes first: any text is a str, "None" a path, and "1" a float and a bool.
     order = {types.NoneType: -2, int: -1, bool: 1, Path: 2, os.PathLike: 2, str: 3}
     converters = [_converter(each) for each in sorted(members, key=lambda m: order.get(m, 0))]
 

@@ -24,7 +24,7 @@ class Settings(NamedTuple):
     num_outputs: int
     mutated: bytes  # a flag for each input
     collect: Callable[..., None]
-    reusable: bool  # no value is mutable, so no state can spoil it for the next
+    reusable: bool  # no attribute's value is mutable, so states and calls can share them
 
 
 class Definition:

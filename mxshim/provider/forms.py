@@ -65,7 +65,7 @@ class FunctionDefinition(Definition):
         def with_own_values(*arrays: Any) -> Any:
             return self._forward(*arrays, **copy.deepcopy(given))
 
-        # This kernel serves every call with these attributes, and none may see another's changes.
+        # All calls with these attributes share the methods, so each gets copies of mutable values.
         function: Callable[..., Any] = with_own_values
         if settings.reusable:
             function = functools.partial(self._forward, **given) if given else self._forward

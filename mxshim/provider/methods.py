@@ -1,4 +1,4 @@
-"""What C holds of a Python operator, and what happens to results that it returns or rebinds."""
+"""The methods of a Python operator that C calls, and the copying of the results that they give."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from mxshim.tensor import Array
 
 
 class Methods(NamedTuple):
-    """The fields are in the order that python/serve.c reads them."""
+    """csrc/python/ops/serve.c reads these fields by position."""
 
     forward: Callable[..., Any]
     backward: Callable[..., Any] | None
@@ -43,7 +43,7 @@ def collect(
     moves = [(role, i, value, targets[i]) for i, value in enumerate(outputs)]
     if inputs is not None and 1 in mutated:
         moves += [("input", i, inputs[i], arrays[i]) for i, flag in enumerate(mutated) if flag]
-    # With several, one value may look into another's target, so all are read before any is stored.
+    # One value may be a view of another's target, so several are copied before any is stored.
     read = np.array if len(moves) > 1 else np.asarray
     for move in [
         (role, index, read(value), target)

@@ -1,6 +1,6 @@
-"""A child process's end of the line to its parent.
+"""A child process's end of the pipe to its parent.
 
-MXNet's interpreter imports this too, so it needs nothing of mxshim and no new Python.
+MXNet's interpreter imports this too, so it must not need mxshim or a recent Python.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _PR_SET_PDEATHSIG = 1
 def receive() -> Any:
     """Return the job. The parent wrote it, so it is safe to unpickle."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # a hang must not outlive it
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # dies with the parent
     return pickle.load(sys.stdin.buffer)
 
 

@@ -14,7 +14,7 @@ from mxshim.testing.loading import OpInFile
 from mxshim.testing.process import DEFAULT_TIMEOUT, Child, Progress
 from mxshim.testing.report import ADVICE, Finding, Report
 
-# Puts Python's objects, too, in malloc's count of what is in use, and keeps freed blocks out of it.
+# The leak check reads malloc's count. These make it include Python's objects, and no freed blocks.
 _ENVIRONMENT = {"PYTHONMALLOC": "malloc", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 

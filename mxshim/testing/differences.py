@@ -15,14 +15,14 @@ def largest_magnitude(array: Array) -> float:
 
 
 def largest_difference(first: Array, second: Array) -> float:
-    """Infinite if only one of them has NaN somewhere."""
+    """Return the largest gap between elements, which is infinite if only one of a pair is NaN."""
     unequal = (first != second) & ((first == first) | (second == second))
     high, low = (
         np.maximum(first[unequal], second[unequal]),
         np.minimum(first[unequal], second[unequal]),
     )
     with np.errstate(all="ignore"):
-        # Unsigned, as the gap between two int64 may fit neither an int64 nor a float's digits.
+        # Integers are subtracted as unsigned, as a gap may fit neither an int64 nor a float.
         gaps = high.astype(np.float64) - low if first.dtype.kind == "f" else bits(high) - bits(low)
     largest = float(gaps.max(initial=0))
     return np.inf if np.isnan(largest) else largest

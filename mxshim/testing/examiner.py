@@ -17,8 +17,8 @@ from mxshim.testing.inputs import make_gradients, make_inputs
 from mxshim.testing.leaks import leaks
 from mxshim.testing.loading import means_no_backward
 
-# Each stage, with the kinds of finding that it rules out. One that cannot returns the reason.
-# A crash ends the check, so those that invite one come last.
+# Each stage is listed with the kinds of finding that it rules out, and returns a reason if it could
+# not look for them. A crash ends the check, so the stages likeliest to crash come last.
 _STAGES: list[tuple[Callable[[Harness, Trial, Results], str | None], tuple[str, ...]]] = [
     (stages.repeats, ("varies",)),
     (stages.bounds, ("overrun", "mutation")),
@@ -47,7 +47,7 @@ def main() -> None:
             op = pickle.loads(job.op)
         with channel.phase("inference"):
             harness = Harness(op, job.attrs, tuple((x.shape, x.dtype) for x in job.inputs))
-        gc.freeze()  # which makes each collection instant
+        gc.freeze()  # so that the leak stage's many collections skip all that exists now
         with Watch(harness.hit_fence):
             _first_run(harness, _trial(harness, job, job.seeds[0]))
             _examine(harness, job)

@@ -1,4 +1,4 @@
-"""The stage that sets a backward kernel against finite differences of its forward.
+"""The stage that compares a backward kernel with finite differences of its forward.
 
 No one step suits every operator: a long one crosses kinks, and a short one is lost in rounding. So
 an element passes once a step agrees with the backward, and fails only if the slopes on both sides
@@ -24,12 +24,14 @@ from mxshim.testing.harness import (
 )
 
 SAMPLES = 32  # elements of each input
-# By the size of the coarsest float in the call.
+# These two are keyed by the size in bytes of the narrowest float in the call.
 _TOLERANCE = {2: 5e-2, 4: 2e-3, 8: 1e-5}
 _STEPS = {2: 4, 4: 7, 8: 12}
-_FIRST_STEP, _SHRINK = 0.23, 3.7  # no powers of two, with which rounding errors would repeat
-_ROUNDINGS = 4  # in an output, in units of its last place
-_SETTLED = 0.25  # the slopes' spread, over their size and over their gap to the backward's value
+_FIRST_STEP, _SHRINK = 0.23, 3.7  # powers of two would make the rounding errors repeat
+_ROUNDINGS = 4  # the rounding error allowed in an output, in ulps
+# Slopes have settled if their spread is within this share of both their size and their gap to the
+# backward's value.
+_SETTLED = 0.25
 
 
 class Slopes(NamedTuple):
@@ -94,7 +96,7 @@ class _Loss:
         self._outputs = harness.zeros("output", harness.forward.outputs)
 
     def slopes(self, index: int, at: int, size: float, eps: float) -> Slopes | None:
-        """None if a step leaves the operator's domain, or is too short to change the input."""
+        """Return None if a step leaves the operator's domain, or does not change the input."""
         value = self.trial.inputs[index].flat[at]
         sides, noise = [], 0.0
         for signed in (-size, size):
@@ -123,7 +125,7 @@ class _Loss:
         change = squares = 0.0
         for i, base in self._base.items():
             output = self._outputs[i].array
-            moved = bits(output) != bits(base)  # the rest would add only rounding, or NaN
+            moved = bits(output) != bits(base)  # unchanged elements would add only noise or NaN
             weights, new = self.weights[i][moved], output[moved].astype(np.float64)
             change += float(np.sum(weights * (new - base[moved])))
             squares += float(np.sum(np.square(weights * new)))
@@ -167,7 +169,7 @@ def _judge(
         ):
             return claimed
         if ladder and ladder[-1].distance_from(0) and not slopes.distance_from(0):
-            break  # the outputs no longer notice
+            break  # the step is now too short to change the outputs
         ladder.append(slopes)
     for rung in reversed(range(1, len(ladder))):
         longer, found, *shorter = ladder[rung - 1 :]

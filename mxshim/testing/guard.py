@@ -44,7 +44,7 @@ class Buffer:
         offset = room - size
         if alignment:
             offset = 0 if alignment == PAGE else offset - (offset - alignment) % (2 * alignment)
-        # As wide as the data, so that a wrong stride lands in it. It takes no memory.
+        # The fence is at least as wide as the data, to catch a wrong stride. It takes no memory.
         margin = GUARD + max(room, 2**20)
         self.name = name
         self._pattern = pattern
@@ -66,7 +66,7 @@ class Buffer:
         _live.add(self)
 
     def trespasses(self) -> Iterator[tuple[str, int]]:
-        """Give each side touched since the last time, and how many bytes out it was written."""
+        """Yield each side accessed since the last call, and how far a write reached, in bytes."""
         for side, span in self._slack.items():
             guard, faulted = self._guards[side], side in self._opened
             if faulted:
@@ -119,7 +119,7 @@ class _SignalAction(ctypes.Structure):
 
 
 class Watch:
-    """Handles faults while it is entered. `on_fence` hears of a buffer and side, just before death.
+    """Handles SIGSEGV while entered. Before a fatal one, `on_fence` gets the buffer and the side.
 
     Python's own handlers run too late and get no address. This one may run Python because a guard
     is hit by a kernel's plain load or store, where a callback would be as safe.

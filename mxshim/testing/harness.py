@@ -1,4 +1,4 @@
-"""The operator under check: running its kernels on guarded buffers, and recording findings."""
+"""The harness of a check, which runs an operator on guarded buffers and records findings."""
 
 import contextlib
 import random
@@ -28,10 +28,10 @@ class Layout(NamedTuple):
     """What a run finds in memory, none of which should change its results."""
 
     alignment: int = PAGE
-    dirty_phase: str = ""  # whose outputs start as `dirt`
+    dirty_phase: str = ""  # the phase whose outputs start as `dirt`
     dirt: float = 0
-    workspace: int = 0  # the byte that fills it
-    loud: frozenset[str] = frozenset()  # the buffers with the other pattern around them
+    workspace: int = 0  # the byte that fills each workspace
+    loud: frozenset[str] = frozenset()  # the buffers surrounded by LOUD instead of QUIET
 
 
 PLAIN = Layout()
@@ -61,7 +61,7 @@ class Harness(Services):
         self.names: dict[str, None] = {}  # of every buffer so far
         self.repeatable = True
         self.seed = 0
-        self.phase = FORWARD  # the latest
+        self.phase = FORWARD  # the phase that was entered last
         self.layout = PLAIN
         self._workspaces: list[Buffer] = []
         self._said: set[Hashable] = set()
@@ -91,7 +91,7 @@ class Harness(Services):
         inputs = self.holding("input", trial.inputs)
         with self.state() as state:
             outputs = self._observe(FORWARD, self.forward, state, inputs, results)
-            if self.backward:  # on the very buffers of the forward: a state may point into them
+            if self.backward:  # it gets the forward's own buffers, as a state may point into them
                 given = [*self.holding("output gradient", trial.gradients), *inputs, *outputs]
                 self._observe(BACKWARD, self.backward, state, given, results)
             if self.stateful:
@@ -180,7 +180,7 @@ class Harness(Services):
 
 def reseed(seed: int) -> None:
     seed_kernels(seed)
-    # What an operator in Python draws from.
+    # An operator written in Python may draw from either of these.
     random.seed(seed)
     np.random.seed(seed % 2**32)
 

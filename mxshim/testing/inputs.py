@@ -12,7 +12,7 @@ from mxshim.host.operands import forward_role, native_dtype, to_array
 from mxshim.sparse import storage_of
 from mxshim.tensor import Array, Spec, TensorSpec, describe
 
-_COPIES = 16  # of each tensor, counting its gradient and float64 differences
+_COPIES = 16  # how many a check makes of each tensor, with its gradient and float64 differences
 _FOR_INPUTS, _FOR_GRADIENTS = range(2)
 
 

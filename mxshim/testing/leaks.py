@@ -12,11 +12,11 @@ from mxshim._fastcall import Owner
 from mxshim.testing.guard import PAGE
 from mxshim.testing.harness import BACKWARD, FORWARD, Harness, Results, Trial, refill
 
-# Rounds double in length, so that a growing vector moves in each. A leak shows in the last three.
-# They go on past _ENOUGH only while it does, in case a cache is filling.
+# Rounds double in length, so that a growing vector reallocates in each. A leak is growth in each of
+# the last three. They pass _ENOUGH calls only while memory grows, in case a cache is filling.
 _ROUNDS, _ENOUGH, _MOST = 3, 64, 2048
-_SECONDS, _BYTES = 3.0, 2**28  # either ends them early
-# For malloc's own count, then resident memory: the least growth for each call, and in each round.
+_SECONDS, _BYTES = 3.0, 2**28  # reaching either limit ends the rounds early
+# Growth counts from these many bytes (a call, a round): in malloc's count, then in resident memory.
 _THRESHOLDS = ((8, 128), (PAGE // 4, 16 * PAGE))
 
 _libc = ctypes.CDLL(None)

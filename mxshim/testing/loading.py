@@ -1,4 +1,4 @@
-"""What the child processes share in getting at an operator."""
+"""How the child processes load an operator, and tell whether it has a backward."""
 
 import re
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from mxshim.host.library import load
 from mxshim.host.op import Op
 
-# The ABI has no other sign. These come of the defaults in ABI 11, ABI 7 and StatefulOp.
+# Only its error shows that a state has no backward. These are ABI 11's, ABI 7's and StatefulOp's.
 _NO_BACKWARD = re.compile("does not support backward|the library gave no message|forward-only")
 
 

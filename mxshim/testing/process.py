@@ -16,7 +16,7 @@ from typing import IO, Any
 DEFAULT_TIMEOUT = 60.0
 Progress = Callable[[str], None]
 
-_OUR_OWN_WORK = 300.0  # seconds for what is not the library's doing, such as importing
+_OUR_OWN_WORK = 300.0  # the timeout in seconds outside the library's code, as for imports
 _TICK = 0.05
 _OUTPUT_KEPT = 2000
 
@@ -27,7 +27,7 @@ class Child:
     def __init__(self, timeout: float, progress: Progress | None) -> None:
         if not 0 < timeout < float("inf"):
             raise ValueError(f"the timeout must be a positive number of seconds, not {timeout}")
-        self.facts: dict[str, Any] = {}  # the latest value of each
+        self.facts: dict[str, Any] = {}  # the latest value sent under each name
         self.items: list[Any] = []  # every value of `item`
         self.hung = False
         self._status = 0
@@ -46,7 +46,7 @@ class Child:
 
     @property
     def death(self) -> str | None:
-        """How it ended, unless that was as planned."""
+        """How the process ended, or None if it finished normally."""
         if self.hung:
             return f"no answer in {self._limit():g} s"
         if self._status < 0:
@@ -58,7 +58,7 @@ class Child:
         return None
 
     def run_module(self, module: str, job: Any, environment: Mapping[str, str] = {}) -> None:
-        """Call `module.main()` in this interpreter, which finds modules where we do."""
+        """Call `module.main()` in a new process with this interpreter and this `sys.path`."""
         start = f"import sys; sys.path[:] = sys.argv[1:-1]; from {module} import main; main()"
         command = [sys.executable, "-c", start, *map(str, sys.path)]
         self.run(command, lambda file: pickle.dump(job, file, 5), environment)
@@ -119,7 +119,7 @@ class Child:
     def _hear(self, data: bytes) -> None:
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
-            with contextlib.suppress(ValueError, TypeError):  # the library may write anywhere
+            with contextlib.suppress(ValueError, TypeError):  # a library may write to this pipe
                 self.facts.update(json.loads(line))
             if "item" in self.facts:
                 self.items.append(self.facts.pop("item"))

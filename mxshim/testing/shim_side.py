@@ -87,7 +87,7 @@ def _run(op: Op, case: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
 
 
 def _gradients_like(outputs: list[Any], seed: int) -> list[Any]:
-    """That of a sparse output has the same indices."""
+    """Draw a gradient for each output. A sparse output's gradient has the same indices."""
     drawn = make_gradients([(x.shape, x.dtype) for x in map(values_of, outputs)], seed)
     return [
         {**output, "data": data} if isinstance(output, dict) else data

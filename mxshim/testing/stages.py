@@ -27,7 +27,7 @@ def repeats(harness: Harness, trial: Trial, plain: Results) -> None:
                 detail = f"{name} differs by up to {gap:.3g} between runs with one seed"
                 harness.find("varies", phase, detail, name)
                 harness.repeatable &= not beyond_rounding(first, second).any()
-                break  # what follows may only inherit it
+                break  # later results may differ only because this one does
 
 
 def outputs(harness: Harness, trial: Trial, plain: Results) -> str | None:
@@ -63,7 +63,7 @@ def workspace(harness: Harness, trial: Trial, plain: Results) -> str | None:
 
 
 def bounds(harness: Harness, trial: Trial, plain: Results) -> None:
-    """Every run looks for overruns. This one finds reads that stop short of a guard page."""
+    """Find reads that stop short of a guard page, by changing the bytes around each buffer."""
     names = list(harness.names)
     if _first_change(harness, plain, harness.run(trial, Layout(loud=frozenset(names)))):
         for name in names:
@@ -73,7 +73,7 @@ def bounds(harness: Harness, trial: Trial, plain: Results) -> None:
 
 
 def alignment(harness: Harness, trial: Trial, plain: Results) -> None:
-    """Halve it until something gives. That may be a crash, so the parent hears of each step."""
+    """Halve the alignment until a result changes. Each step is reported first, as it may crash."""
     enough = PAGE
     while enough > harness.promised_alignment:
         channel.send(enough=enough)
