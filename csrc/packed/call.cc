@@ -5,7 +5,7 @@ int mxshim_packed_call(MXShimFunction *function, const MXNetValue *values, const
                        int count, MXNetValue *result, int *result_code) {
   result->v_uint64 = 0;
   *result_code = MXSHIM_NULL;
-  // An error that is still on its way up must outlast a call that cleans up after it.
+  // A caller may clean up with another call before it returns a failure, so that failure is kept.
   const bool pending = mxshim_failure_status();
   const MXShimFailure earlier = pending ? mxshim_failure_take() : MXShimFailure{};
   int failed;

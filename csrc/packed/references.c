@@ -61,8 +61,8 @@ void mxshim_release_shared(void *body) {
   free(shared);
 }
 
-/* An extension value travels as a bare pointer, so its count is kept beside it, in a tree. A value
- * of C's that is not in the tree has one reference: its maker's. */
+/* An extension value travels as a bare pointer, so its count is kept in a tree, by address. A value
+ * made in C that is not in the tree has one reference, which its creator holds. */
 typedef struct {
   void *value;
   int code;
@@ -85,7 +85,8 @@ static Extension *find(void *value) {
   return found ? *found : NULL;
 }
 
-/* Gives 1 if it made an entry with `initial` references, and 0 if it added `more` to one. */
+/* Adds `more` references to the value's entry and returns 0, or makes an entry with `initial`
+ * references and returns 1. Returns -1 if a new entry has no memory or no destructor. */
 static int count_extension(void *value, int code, MXShimDestroy destroy, long initial, long more) {
   lock();
   Extension *entry = find(value);
@@ -155,7 +156,8 @@ void mxshim_release(void *handle, int code) {
   else if (handle && is_extension(code)) release_extension(handle, types[code].destroy);
 }
 
-/* Later than the owners' handler, and so run before it: that is the order of the two locks. */
+/* This lock is taken before the owners' lock. fork() runs the prepare handlers in reverse order, so
+ * this one is registered after theirs. */
 __attribute__((constructor(MXSHIM_OWNER_PRIORITY + 1))) static void handle_forks(void) {
   pthread_atfork(lock, unlock, unlock);
 }

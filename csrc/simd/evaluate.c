@@ -5,11 +5,12 @@
 
 #include "mxshim/packet.h"
 
-/* A block of each slot should fit in the L1 cache together. A chunk is the running value. */
+/* A chunk is as many packets as the interpreter keeps in registers. A block is several chunks, and
+ * small enough that one block of every slot fits in the L1 cache. */
 enum { CHUNK_PACKETS = 12, MAX_CHUNK_BYTES = CHUNK_PACKETS * 64 };
 enum { BLOCK_BYTES = 5 * MAX_CHUNK_BYTES, SUM_LANES = 16 };
-/* The gap keeps temporaries out of each other's cache sets. It also keeps NumPy's loops from taking
- * neighbours for overlapping, and then falling back on scalar code. */
+/* The gap keeps temporaries out of each other's cache sets. Without it, NumPy's loops would also
+ * treat adjacent temporaries as overlapping, and fall back on scalar code. */
 enum { TEMPORARY_BYTES = BLOCK_BYTES + 64 };
 
 typedef float Float32;
@@ -21,7 +22,7 @@ typedef struct {
 #define JOIN_(a, b, c, d) a##b##c##d
 #define JOIN(a, b, c, d) JOIN_(a, b, c, d)
 
-/* The one operation that vector types lack. */
+/* The compiler's vector types have no square root, so each arch names its own. */
 #define SQRT_plain_32(v) (P){__builtin_sqrtf((v)[0])}
 #define SQRT_plain_64(v) (P){__builtin_sqrt((v)[0])}
 #define ARCH plain
@@ -75,7 +76,7 @@ struct MXShimEvaluator {
   const Machine *machine;
   Lanes *sums;
   char *scalars;
-  char *padded; /* a chunk for each array, for what is left after its last whole chunk */
+  char *padded; /* a chunk for each array, in which run_remnant pads a partial one */
   char *slots[];
 };
 
@@ -141,7 +142,7 @@ static void run_remnant(MXShimEvaluator *self, char *const *arrays, size_t offse
     self->slots[i] = self->padded + i * MAX_CHUNK_BYTES;
     if (i >= num_inputs) continue;
     memcpy(self->slots[i], arrays[i] + offset, size);
-    memset(self->slots[i] + size, 0, MAX_CHUNK_BYTES - size); /* denormal litter would be slow */
+    memset(self->slots[i] + size, 0, MAX_CHUNK_BYTES - size); /* stale denormals would be slow */
   }
   run_block(self, size);
   for (int i = num_inputs; i < num_arrays; i++) memcpy(arrays[i] + offset, self->slots[i], size);

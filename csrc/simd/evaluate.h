@@ -8,7 +8,7 @@
 const char *mxshim_arch_name(int arch);
 bool mxshim_arch_available(int arch);
 
-/* An unevaluated sum: `high + low`. */
+/* A compensated sum. Its value is `high + low`, where `low` holds the rounding errors. */
 typedef struct {
   double high, low;
 } MXShimSum;
@@ -23,11 +23,11 @@ typedef struct {
 
 typedef struct MXShimEvaluator MXShimEvaluator;
 
-/* Give it to free() when done. NULL when out of memory. */
+/* Returns an evaluator for the caller to free(), or NULL when out of memory. */
 MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scalars, int count);
 /* `arrays` is the inputs, then the outputs, each with `size` elements. */
 void mxshim_evaluate(MXShimEvaluator *evaluator, char *const *arrays, size_t size);
-/* Hands over the sums so far, and starts them again. */
+/* Copies the sums so far to `sums`, and resets them to zero. */
 void mxshim_evaluator_take_sums(MXShimEvaluator *evaluator, MXShimSum *sums);
 
 #endif

@@ -42,7 +42,7 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
   }
 #define SELECT(mask, yes, no) (P)(((Mask)(yes) & (mask)) | ((Mask)(no) & ~(mask)))
 #define ONE_IF(mask) (P)((Mask)FILL(1) & (mask))
-/* As NumPy has it: a NaN wins, and between equals (zeros of either sign) the second does. */
+/* As in NumPy, a NaN on either side is the result, and of two equals (0 and -0) the second is. */
 #define FIRST_IF(x, beats, y) SELECT((x beats y) | (x != x), x, y)
 
   WITH_OPERAND(LOAD, a)
@@ -87,8 +87,8 @@ END:
   goto *handlers[(at = first)->op];
 }
 
-/* Element i always goes to lane i % SUM_LANES, so every arch adds in the same order. A float's
- * rounding errors vanish in a double; a double's are carried beside it. */
+/* Element i always goes to lane i % SUM_LANES, so every arch adds in the same order. Floats are
+ * summed as doubles, which is precise enough. Doubles need a compensated sum. */
 static TARGET void JOIN(accumulate_, ARCH, _, BITS)(Lanes *total, const void *block, size_t count) {
   typedef JOIN(mxshim_f64_, ARCH, , ) Wide;
   enum { WIDTH = sizeof(Wide) / sizeof(double), PACKETS = SUM_LANES / WIDTH };

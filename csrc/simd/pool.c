@@ -18,11 +18,11 @@ static struct {
   atomic_int joined, wanted, working;
 } pool;
 
-/* Sleeping and waking takes as long as a mid-sized kernel, so both sides first wait about that long
- * without sleeping, though without keeping the processor from anyone. */
+/* Sleeping and waking takes as long as a mid-sized kernel, so the caller and the workers first spin
+ * for about that long. They yield as they spin, so that other threads can run. */
 #define LINGER_WHILE(condition) for (int turn = 0; turn < 100 && (condition); turn++) sched_yield()
 
-/* The mutex is only ever held for an instant. */
+/* The mutex is held only briefly, so spinning for it is cheaper than sleeping. */
 static void lock(void) {
   int busy;
   LINGER_WHILE((busy = pthread_mutex_trylock(&pool.mutex)));
@@ -47,7 +47,7 @@ static void *help(void *unused) {
 }
 
 static void grow_to(int threads) {
-  sigset_t all, previous; /* signals are for the application's own threads */
+  sigset_t all, previous; /* workers block all signals, to leave them to the application */
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
   for (pthread_t thread; pool.threads < threads && !pthread_create(&thread, NULL, help, NULL);) {

@@ -14,8 +14,8 @@
 #define MXSHIM_MAX_THREADS 256
 
 enum {
-  /* These take the operand `a`. The code after each is the same with a scalar. _R swaps the sides,
-   * and a comparison gives 1 or 0. */
+  /* These take the operand `a` from a slot, and each opcode plus 1 takes it from a scalar. _R swaps
+   * the sides, and a comparison gives 1 or 0. */
   MXSHIM_OP_LOAD = 0, MXSHIM_OP_ADD = 2, MXSHIM_OP_MULTIPLY = 4,
   MXSHIM_OP_SUBTRACT = 6, MXSHIM_OP_SUBTRACT_R = 8, MXSHIM_OP_DIVIDE = 10, MXSHIM_OP_DIVIDE_R = 12,
   MXSHIM_OP_MINIMUM = 14, MXSHIM_OP_MINIMUM_R = 16,
@@ -34,7 +34,7 @@ enum {
   MXSHIM_OP_NEGATIVE = 44, MXSHIM_OP_ABSOLUTE, MXSHIM_OP_SQRT,
   MXSHIM_OP_STORE, /* into slot `a` */
   MXSHIM_OP_STORE_AND_END,
-  MXSHIM_OP_END,   /* of a run of the above, which repeats until the block is done */
+  MXSHIM_OP_END,   /* ends a run of the above, which repeats for each chunk of the block */
 
   /* These work on a whole block. */
   MXSHIM_OP_SUM,  /* adds slot `a` to sum number `b` */
@@ -67,7 +67,7 @@ typedef struct {
   MXShimPass before, main, after;
   const double *constants;
   int num_arguments, num_constants, max_threads;
-  size_t elements_per_thread; /* fewer than this are not worth waking one for */
+  size_t elements_per_thread; /* fewer elements are not worth waking a thread for */
 } MXShimProgram;
 /* end cdef */
 

@@ -28,7 +28,8 @@ static void work(void *context, int worker) {
   MXShimEvaluator *evaluator = mxshim_evaluator_new(job->pass, job->scalars, job->num_scalars);
   if (!evaluator) job->failed = true;
   for (size_t task = job->next_task; evaluator && task < job->num_tasks;) {
-    /* Long runs first, which keeps threads off each other's pages, then short ones to even up. */
+    /* A thread claims many tasks at first, to stay off the others' pages, and then fewer and fewer,
+     * so that all finish together. */
     const size_t left = job->num_tasks - task;
     const size_t end = task + (job->workers == 1 ? left : 1 + left / (2 * job->workers));
     if (!atomic_compare_exchange_weak(&job->next_task, &task, end)) continue;

@@ -11,7 +11,8 @@ typedef bool (*MXShimWalk)(void *arrays, int worker, size_t start, size_t stop,
 int mxshim_program_workers(const MXShimProgram *program, size_t size);
 int mxshim_program_scalars(const MXShimProgram *program);
 
-/* `scalars` starts with the arguments, and has room for the whole table. False if out of memory. */
+/* `scalars` starts with the arguments, and has room for mxshim_program_scalars(program) values.
+ * Returns false if out of memory. */
 bool mxshim_program_run(const MXShimProgram *program, double *scalars, size_t size, MXShimWalk walk,
                         void *arrays);
 

@@ -12,7 +12,7 @@ static bool too_many(Py_ssize_t count) {
   return true;
 }
 
-/* Borrowed arguments of some kinds must stop working when the call ends. */
+/* Closes an extension value that C only lent for the call, in case Python has kept it. */
 static void end_loan(PyObject *object, int code) {
   if (code < MXSHIM_FIRST_EXTENSION) return;
   PyObject *type, *exception, *traceback;
@@ -69,7 +69,8 @@ static PyObject *take_result(Function *self, MXNetValue result, int code, PyObje
   if (code == MXSHIM_ARGUMENT && result.v_uint64 < (uint64_t)count) {
     return Py_NewRef(args[result.v_uint64]);
   }
-  /* libmxnet's handles have no count that C could add to, and libmxnet adds to none of ours. */
+  /* A result that is one of the arguments may come with no new reference: our C cannot retain
+   * libmxnet's handles, and libmxnet retains none of ours. */
   const bool uncounted = self->foreign ? code >= MXSHIM_NDARRAY
                                        : code == MXSHIM_OBJECT || code == MXSHIM_NDARRAY;
   for (int i = 0; uncounted && i < count; i++) {
@@ -131,8 +132,9 @@ static PyObject *function_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
   return (PyObject *)self;
 }
 
-/* While C holds no reference, the closure's own is ours too, and a cycle through it can be
- * collected. C may take one in mid-collection, but the first visit keeps the callable alive. */
+/* The callable has one reference from this object and one from the closure. While nothing else
+ * holds the closure, both are reported, so that a cycle through the callable can be collected. If C
+ * retains the closure during a collection, the first visit still keeps the callable alive. */
 static int function_traverse(PyObject *object, visitproc visit, void *arg) {
   Function *self = (Function *)object;
   Py_VISIT(self->callable);

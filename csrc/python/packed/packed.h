@@ -11,25 +11,27 @@ typedef struct {
   vectorcallfunc vectorcall;
   MXShimFunction *native; /* one reference */
   PyObject *callable;     /* what `native` calls, if that is Python */
-  bool foreign;           /* libmxnet's, which knows nothing of our references */
+  bool foreign;           /* it is libmxnet's, which never retains or releases our values */
 } Function;
 
 extern const MXShimPackedApi *packed;
 extern PyObject *end_loan_in_python;
 
-/* Takes over one reference. */
+/* Returns a Function that takes over one of the caller's references to `native`. */
 PyObject *function_wrap(PyTypeObject *type, MXShimFunction *native);
 MXShimFunction *closure_new(PyObject *callable);
 
 enum { AS_RESULT = -1 }; /* in place of an argument's position */
 
-/* Gives a value with a reference of its own, or else one without and ~code. Text points into
- * `object`, and bytes into `bytes`. */
+/* Converts `object` to a value that the caller must release. A value that is only lent must not be
+ * released, and its `*code` is the complement of its type code to say so. A str's value points into
+ * `object`, and that of a bytes object points to `*bytes`. */
 bool value_encode(PyObject *object, int position, MXNetValue *value, int *code,
                   MXNetByteArray *bytes);
-/* Borrows `value`, whose reference `source`, if it is not NULL, has just returned. */
+/* Converts `value`, and leaves its reference with the caller. `source` is the function that
+ * returned it, or NULL for an argument. */
 PyObject *value_decode(MXNetValue value, int code, int position, PyObject *source);
-/* Releases, with the GIL held. */
+/* Drops one reference. The caller holds the GIL, which is released around a destructor in C. */
 void value_release(MXNetValue value, int code);
 
 #endif

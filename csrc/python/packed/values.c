@@ -12,7 +12,7 @@ PyObject *packed_bind(PyObject *Py_UNUSED(module), PyObject *args) {
                         &decode_in_python, &end_loan_in_python, &dl_types)) {
     return NULL;
   }
-  Py_INCREF(args); /* for good, and so all that it holds */
+  Py_INCREF(args); /* The tuple is never released, which keeps the globals above alive. */
   Py_RETURN_NONE;
 }
 
@@ -29,7 +29,7 @@ PyObject *object_at(PyObject *Py_UNUSED(module), PyObject *address) {
   return Py_XNewRef((PyObject *)PyLong_AsVoidPtr(address));
 }
 
-/* NULL, with no exception set, for an array that no DLTensor describes. */
+/* Returns NULL, with no exception set, for an array that no DLTensor can describe. */
 static MXShimArray *lend_array(PyArrayObject *array) {
   const size_t type = PyArray_TYPE(array), ndim = PyArray_NDIM(array);
   if (type >= PyBytes_GET_SIZE(dl_types) / sizeof(DLDataType)) return NULL;
@@ -127,7 +127,7 @@ void value_release(MXNetValue value, int code) {
         return;
       }
     }
-    if (shared->destroy == release_object) { /* Python's, and so no reason to let go of the GIL */
+    if (shared->destroy == release_object) { /* a Python object is freed with the GIL held */
       if (shared->owner) api->owner_free(shared->owner);
       else Py_DECREF((PyObject *)shared->self);
       free(shared);

@@ -106,7 +106,7 @@ static PyObject *dispatch(PyObject *object, PyObject *const *args, size_t flagge
       self->last_form = form;
       Py_XSETREF(self->last_keywords, Py_NewRef(names));
       Py_XSETREF(self->last_program, found);
-      return dispatch(object, args, flagged_count, keywords); /* Python may have changed them */
+      return dispatch(object, args, flagged_count, keywords); /* tracing may change the arrays */
     }
     Program *program = (Program *)self->last_program;
     if (call.num_outputs < 0 || call.num_outputs == program->native->main.num_outputs) {

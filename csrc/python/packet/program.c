@@ -29,7 +29,7 @@ static bool walk_flat(void *arrays, int Py_UNUSED(worker), size_t start, size_t 
 static bool walk_iterators(void *iterators, int worker, size_t start, size_t stop,
                            MXShimEvaluator *evaluator) {
   NpyIter *iterator = ((NpyIter **)iterators)[worker];
-  char *message; /* with somewhere to put one, these two need no GIL */
+  char *message; /* given this to report errors in, the next two calls need no GIL */
   if (!NpyIter_ResetToIterIndexRange(iterator, start, stop, &message)) return false;
   NpyIter_IterNextFunc *next = NpyIter_GetIterNext(iterator, &message);
   if (!next) return false;
@@ -122,7 +122,7 @@ static PyObject *program_run(PyObject *object, PyObject *args) {
       NPY_ITER_EXTERNAL_LOOP | NPY_ITER_BUFFERED | NPY_ITER_GROWINNER | NPY_ITER_RANGED |
           NPY_ITER_DELAY_BUFALLOC | NPY_ITER_ZEROSIZE_OK | NPY_ITER_COPY_IF_OVERLAP,
       NPY_KEEPORDER, NPY_EQUIV_CASTING, flags, dtypes);
-  if (!iterators[0]) return PyErr_Occurred() ? NULL : PyErr_NoMemory(); /* NumPy may not say */
+  if (!iterators[0]) return PyErr_Occurred() ? NULL : PyErr_NoMemory(); /* NumPy may set none */
   for (int i = in; i < count; i++) {
     if (!arrays[i]) arrays[i] = NpyIter_GetOperandArray(iterators[0])[i];
   }
@@ -171,7 +171,7 @@ PyTypeObject ProgramType = {
     .tp_methods = (PyMethodDef[]){{"run", program_run, METH_VARARGS, NULL}, {0}},
 };
 
-/* Python's own ** on floats, which NumPy's loop may round differently from. */
+/* Scalars use pow(), as Python's ** does, since NumPy's loop may round differently. */
 static void power_as_python(char **operands, const intptr_t *Py_UNUSED(size),
                             const intptr_t *Py_UNUSED(strides), void *Py_UNUSED(data)) {
   *(double *)operands[2] = pow(*(double *)operands[0], *(double *)operands[1]);
