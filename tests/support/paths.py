@@ -1,4 +1,4 @@
-"""Each way through the C side, as a function that checks its result and keeps nothing."""
+"""A function for each path through the C code, which checks its result and keeps nothing."""
 
 import gc
 import sys
@@ -11,7 +11,7 @@ from support import misaligned
 import mxshim
 from mxshim import packed, packet
 
-# NumPy recycles small buffers without asking the allocator.
+# X is this large because NumPy recycles small buffers without asking the allocator.
 X = np.full((20, 20), 2, np.float32)
 OUT, UNFIT_X, UNFIT_OUT, LARGE = X.copy(), misaligned(X), misaligned(X), np.ones(2**20, "f4")
 FAIL = {"at": "forward", "how": "std", "say": "more than fits inside a std::string"}
@@ -75,7 +75,7 @@ def raises(kind, call, *arguments, **keywords):
 
 
 def cold(op):
-    """The operator with no plans."""
+    """Drop the operator's cached plans, and return it."""
     op._redefine(op._planner.registration)
     return op
 
@@ -225,7 +225,7 @@ def kernels(libraries):
     }
 
 
-# Each takes the test libraries' paths, and gives the objects that its paths use, and those by name.
+# A group takes the test libraries' files. It returns the objects to watch, and its paths by name.
 GROUPS = {
     group.__name__: group
     for group in (calls, states, python_operators, sparse, tensors, packed_calls, kernels)

@@ -51,11 +51,11 @@ class Driver:
         self._tails, self._ids, self._launches = {}, {}, []
         self._handles = itertools.count(1000)
         self._thread = threading.local()
-        self.refused = None  # the name of one of these that is to fail
+        self.refused = None  # the name of the method below that a test wants to fail
         methods = (self._push, self._pop, self._is_capturing, self._get_id, self._memset)
         self._for_c = [self._callback(each) for each in methods]
 
-    # For tests. Stream n belongs to device n // 10, but for 0, which every device has.
+    # Tests call these. Stream n belongs to device n // 10, except that every device has a stream 0.
 
     @property
     def entered(self):
@@ -90,7 +90,7 @@ class Driver:
         self._tails[device, stream].finish()
 
     def destroy_stream(self, stream):
-        """Its work goes on, and its handle may be given to another."""
+        """As in CUDA, the stream's work goes on, and a new stream may reuse its handle."""
         self._tails[0, self._ids.pop(stream)] = self._tails.pop((0, stream))
 
     def waits(self):
@@ -107,7 +107,7 @@ class Driver:
         if self.broken:
             raise CudaError("the device has failed")
 
-    # mxshim.cuda.driver
+    # These replace the functions of mxshim.cuda.driver.
 
     def device_count(self):
         return DEVICES
@@ -175,7 +175,7 @@ class Driver:
         self.uploads[address] = (self.entered[-1], data)
         return address
 
-    # What `table` gives to C.
+    # C calls these, through `table`.
 
     def _push(self, device):
         self.enter(device)
@@ -211,7 +211,7 @@ class Driver:
         return self
 
     def attach(self, path):
-        """Hear from the kernels of tests/support/ops/pretend_gpu.cc."""
+        """Have the kernels of ops/pretend_gpu.cc report to this driver."""
         pointer, number = ctypes.c_void_p, ctypes.c_int
 
         @ctypes.CFUNCTYPE(None, pointer, number, ctypes.POINTER(pointer), number)
@@ -290,7 +290,7 @@ def pretend_cupy(driver):
             raise MemoryError("Out of memory allocating")
         memory = np.full(size + 256, 0x7F, np.uint8)
         host = np.ndarray(shape, dtype, memory, -memory.ctypes.data % 256)
-        if dtype == np.uint8:  # which only mxshim's own blocks are
+        if dtype == np.uint8:  # only mxshim's own blocks have this dtype
             cupy.blocks.append(host.ctypes.data)
             weakref.finalize(memory, freed, host.ctypes.data, set(driver.running(host.ctypes.data)))
         return ndarray(host, current_device())

@@ -21,7 +21,8 @@ import mxshim
 from mxshim.abi import lib
 
 C, PYTHON = 1, 2
-# By file: its kind if it is a helper, or the helpers that it may allocate through if it is ours.
+# Each file's pattern maps to (kind, helpers). A helper, such as libc, has a kind. Each of our files
+# has the kinds of helper through which an allocation still counts as its own.
 CODE = {
     r"libscarce|/libc[.-]|/libstdc\+\+": (C, 0),
     r"/libpython3|bin/python3|/_multiarray_umath": (PYTHON, 0),
@@ -81,7 +82,7 @@ def sweep(path, sound):
 
 
 def launches(libraries):
-    """On the stand-in, whose record grows, so test_gpu.py counts these paths' references."""
+    """GPU paths on the stand-in. Its log grows, so test_gpu.py checks their references instead."""
     driver, cupy, ops = stand_in.for_whole_process(libraries["pretend_gpu"])
     x, zero, out = map(cupy.ndarray, (paths.X, 0 * paths.X, paths.OUT))
     state, cupy.stream = ops.count.create_state(x), 1

@@ -23,7 +23,7 @@ static int answer(const char *variable, int usual) {
 // BARE_null gives the number of the one pointer that is null.
 #define UNLESS_NULL(number, pointer) (ANSWER(null, -1) == (number) ? nullptr : (pointer))
 
-// Whatever the count that is claimed, the list is no longer than any that a host may accept.
+// The list is capped, as a host must refuse a larger count without reading the list.
 template <class T>
 static T *filled(int count, T value) {
   count = std::clamp(count, 0, 4096);

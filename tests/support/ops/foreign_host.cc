@@ -1,5 +1,5 @@
 // A host that is neither mxshim nor MXNet. It drives the provider's last operator, which takes one
-// float32 vector and gives one, from places where Python has no say.
+// float32 vector and gives one, from threads and exit handlers that Python does not control.
 #include <dlfcn.h>
 #include <pthread.h>
 #include <unistd.h>

@@ -53,7 +53,7 @@ static MXReturnValue first(const Attrs &, Codes *indices) {
 }
 FLOAT_OP(add_in_place, 2, 0).setMutateInputs(first).setForward(add_in_place, "gpu");
 
-// Through a workspace, which it fills before any spinning.
+// `reverse` copies its input to a workspace before any spinning, and this kernel reads that copy.
 __global__ void reversed(float *y, const float *x, int64_t size) {
   EACH_THREAD(i, size) y[i] = x[size - 1 - i];
 }

@@ -4,7 +4,7 @@
 extern "C" {
 void (*on_launch)(void *stream, int device, void **uses, int count);
 void (*on_state)(void *state, int device, int created);
-// As a CUDA runtime has.
+// These stand in for the CUDA runtime's error functions.
 static int last_error;
 int cudaGetLastError() { return std::exchange(last_error, 0); }
 const char *cudaGetErrorString(int) { return "pretended failure"; }
@@ -23,7 +23,7 @@ static MXReturnValue launch(const Attrs &attrs, Tensors *in, Tensors *out, const
   return attrs.count("fail") ? MX_FAIL : MX_SUCCESS;
 }
 
-// With +=, and through a workspace if `bytes` asks for one.
+// Doubles its input. It writes with +=, and uses a workspace if `bytes` asks for one.
 KERNEL(twice) {
   void *workspace = attrs.count("bytes") ? res.alloc_gpu(number(attrs, "bytes", 0)) : nullptr;
   EACH(i, out->at(0)) floats(out, 0)[i] += 2 * floats(in, 0)[i];

@@ -12,8 +12,8 @@
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
 void *__libc_memalign(size_t, size_t), __libc_free(void *);
 
-/* Each kind of code has a bit. A range says which kinds may lie between it and the allocator, and
- * is itself a helper if none may. */
+/* Each kind of helper has a bit. For a range of mxshim's code, `helpers` has the kinds that may lie
+ * between it and the allocator on the stack. For a helper's range it is 0. */
 static struct {
   uintptr_t start, end;
   int kind, helpers;

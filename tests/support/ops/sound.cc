@@ -1,7 +1,7 @@
 // Well-behaved operators, and probes that report what the host gave them.
 #include "common.h"
 
-// With +=, as real libraries do.
+// Writes with +=, as real libraries do, and so needs zeroed outputs.
 KERNEL(add) {
   EACH(i, out->at(0)) floats(out, 0)[i] += floats(in, 0)[i] + floats(in, 1)[i];
   return MX_SUCCESS;
@@ -41,7 +41,7 @@ KERNEL(mul_div_backward) {
 }
 FLOAT_OP(mul_div, 2, 2).setForward(mul_div, "cpu").setBackward(mul_div_backward, "cpu");
 
-// Any dtype, and any arity: output i is input i, counting round.
+// Any dtype, and any arity: output i is input i, modulo the number of inputs.
 KERNEL(copy) {
   for (size_t i = 0; i < out->size(); i++) {
     MXTensor &from = in->at(i % in->size());
@@ -122,7 +122,7 @@ KERNEL(reverse) {
 }
 FLOAT_OP(reverse, 1, 1).setForward(reverse, "cpu");
 
-// Element i is the next draw of state i, counting round.
+// Element i is the next draw of RNG state i, modulo the number of states.
 KERNEL(draw) {
   EACH(i, out->at(0)) {
     out->at(0).data<int64_t>()[i] = res.get_cpu_rand_states()[i % MX_NUM_CPU_RANDOM_STATES]();

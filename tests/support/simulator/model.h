@@ -80,8 +80,8 @@ struct Machine {
             CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   }
 
-  // When what the stream has been given will have ended. The legacy stream and the blocking ones
-  // wait for each other.
+  // Returns the time at which the stream's queued work will end. The legacy stream and the blocking
+  // ones wait for each other.
   double end(CUstream stream) {
     CUstream legacy = &contexts[stream->device].legacy;
     if (stream != legacy) return std::max(stream->end, stream->blocking ? legacy->end : 0);
@@ -130,7 +130,7 @@ struct Machine {
   double device_end[kDevices] = {};
 
  private:
-  // Always by a little, so that polling comes to an end.
+  // The clock always moves a little, so that a loop that polls comes to an end.
   double advance(double time) {
     std::lock_guard held(lock);
     return now = std::max(now + 1e-6, time);
@@ -163,7 +163,7 @@ struct Machine {
   double blocking_end_[kDevices] = {};
 };
 
-inline Machine &gpu = *new Machine;  // which outlasts the destructors that call it at exit
+inline Machine &gpu = *new Machine;  // never freed, as destructors call it at exit
 
 template <class Body>
 CUresult unlocked(Body &&body) {

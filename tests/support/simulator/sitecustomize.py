@@ -1,4 +1,4 @@
-"""Makes PyTorch's CUDA kernels run its CPU ones, in their turn on the simulated stream.
+"""Makes PyTorch's CUDA kernels run its CPU ones, in order on the simulated stream.
 
 Its allocator, streams, graphs, autograd and DLPack table stay its own.
 """
@@ -24,7 +24,7 @@ pending, numbers = {}, itertools.count()
 def run(number):
     try:
         with torch.inference_mode(False), torch.no_grad(), torch._C._DisableTorchDispatch():
-            pending[number]()  # which a graph may run again
+            pending[number]()  # it stays in `pending`, as a graph may replay it
     except BaseException:
         traceback.print_exc()
         os.abort()
