@@ -23,8 +23,11 @@ StrPath = str | os.PathLike[str]
 # library would inherit the old one's.
 _EXPORTS = "{ global: initialize; *; local: _Z*; };\n"
 _FLAGS = ("-fPIC", "-fno-plt", "-fno-semantic-interposition", "-pthread")
-# Half of a small call goes to lib_api.cc's constructors, which inlining makes cheaper.
-_SDK_FLAGS = ("-finline-limit=2000", "-w")
+_ENTRY_POINTS = Path(__file__).with_name("entry_points")
+# The user's warning flags are not meant for MXNet's source, or for ours.
+_SDK_FLAGS = ("-w",)
+# frame.h and decimals.h, among the entry points, say why they need these.
+_ENTRY_POINT_LINK = ("-znodelete", "--wrap=strtof", "--wrap=strtod")
 _SOURCE_SUFFIXES = {".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu"}
 
 
@@ -96,13 +99,15 @@ def _build(files: list[Path], target: Path, sdk: sdks.Sdk, extra: list[str]) -> 
         includes = [scratch, scratch / "mxnet", get_include()]
         command = [*compiler.command, "-O3", *compiler.host_flags(_FLAGS)]
         command += [part for folder in includes for part in ("-isystem", str(folder))]
-        if sdk.source and all(file.name != "lib_api.cc" for file in files):
-            files = [*files, _sdk_object(sdk, sdk.source, compiler, command, extra, scratch)]
-        checks = ["--no-undefined", "--no-undefined-version"]
-        link = [
-            "-shared",
-            *compiler.linker_flags([*checks, f"--version-script={scratch / 'exports.map'}"]),
-        ]
+        options = ["--no-undefined", "--no-undefined-version"]
+        options.append(f"--version-script={scratch / 'exports.map'}")
+        listed = [file for file in files if file.name == "lib_api.cc"]
+        # An edited lib_api.cc may have edited entry points, so it is linked as it is.
+        if sdk.source and all(file.read_bytes() == sdk.source.read_bytes() for file in listed):
+            files = [file for file in files if file not in listed]
+            files.append(_sdk_object(sdk, sdk.source, compiler, command, extra, scratch))
+            options += _ENTRY_POINT_LINK
+        link = ["-shared", *compiler.linker_flags(options)]
         _run([*command, *map(str, files), *link, "-o", str(scratch / "library"), *extra], target)
         os.replace(scratch / "library", target)
 
@@ -115,16 +120,20 @@ def _sdk_object(
     extra: list[str],
     scratch: Path,
 ) -> Path:
-    """Compile lib_api.cc, which takes longer than most operators, once for each set of options."""
+    """Compile lib_api.cc with our entry points, once for each set of options, as it is slow."""
+    ours = _ENTRY_POINTS / "entry_points.cc"
     version = _run([*compiler.command, "--version"], source)
     recipe = (compiler.command, version, os.uname().machine, _FLAGS, _SDK_FLAGS, extra)
-    digest = hashlib.sha256(repr(recipe).encode() + sdk.header.read_bytes() + source.read_bytes())
+    inputs = [sdk.header, source, ours, *sorted(_ENTRY_POINTS.glob("*.h"))]
+    digest = hashlib.sha256(repr(recipe).encode() + b"".join(map(Path.read_bytes, inputs)))
     cached = sdks.cache_directory() / "objects" / f"{digest.hexdigest()[:32]}.o"
     if cached.is_file():
         return cached
     fresh = scratch / "lib_api.o"
+    # entry_points.cc includes this copy, under a name that no folder of the user's can shadow.
+    (scratch / "mxshim_sdk_source.cc").write_bytes(b'#line 1 "lib_api.cc"\n' + source.read_bytes())
     _run(
-        [*command, *compiler.host_flags(_SDK_FLAGS), "-c", str(source), "-o", str(fresh), *extra],
+        [*command, *compiler.host_flags(_SDK_FLAGS), "-c", str(ours), "-o", str(fresh), *extra],
         source,
     )
     with contextlib.suppress(OSError):  # a build with its own SDK needs no writable cache
