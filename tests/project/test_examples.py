@@ -65,7 +65,7 @@ def test_embedding_bag(tmp_path):
     )
 
     def mapped():
-        return str(path) in Path("/proc/self/maps").read_text()
+        return bytes(path) in Path("/proc/self/maps").read_bytes()
 
     with op.create_state(table=path, width=4) as bag:
         y, pullback = bag.vjp(ids, weights)
