@@ -1,4 +1,4 @@
-"""Builds mxshim's two extension modules; pyproject.toml names `BuildExt`."""
+"""Builds libmxshim and the two extension modules; pyproject.toml names `BuildExt`."""
 
 import re
 import sys
@@ -15,25 +15,28 @@ from setuptools.command.build_ext import build_ext
 
 CSRC = Path("csrc")
 PUBLIC_HEADERS = CSRC / "include" / "mxshim"
-SOURCE_FOLDERS = {
-    "mxshim._native": ["core", "host", "provider", "packed"],
-    "mxshim._fastcall": ["python", "simd"],
-}
+LIBRARY = "libmxshim.so"
+LIBRARY_FOLDERS = ["core", "host", "packed"]
+# The provider exports names such as `initialize`, which a C program must not get from libmxshim.
+MODULE_FOLDERS = {"mxshim._native": ["provider"], "mxshim._fastcall": ["python", "simd"]}
 # In dependency order, as cffi reads declarations top to bottom.
 CFFI_HEADERS = [
     "include/mxshim/value.h",
+    "include/mxshim/owner.h",
+    "include/mxshim/host.h",
     "include/mxshim/op_abi.h",
     "include/mxshim/packed.h",
-    "core/status.h",
+    "core/fault.h",
     "core/owner.h",
     "core/gate.h",
-    "host/host.h",
+    "host/internal.h",
     "provider/provider.h",
     "packed/runtime.h",
+    "python/ops/statuses.h",
     "simd/program.h",
 ]
 STANDARDS = {".c": "-std=gnu11", ".cc": "-std=gnu++17"}
-FLAGS = ["-O2", "-fvisibility=hidden", "-fno-plt", "-fexceptions", "-Wall", "-Wextra"]
+FLAGS = ["-O2", "-fno-plt", "-fno-semantic-interposition", "-fexceptions", "-Wall", "-Wextra"]
 # Kernels must round exactly as NumPy does, whatever CFLAGS says.
 FLAGS += ["-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"]
 
@@ -50,6 +53,10 @@ def write_cffi_module(target: Path) -> None:
     ffi.emit_c_code(str(target))
 
 
+def sources_in(folders: list[str]) -> list[Path]:
+    return [path for folder in folders for path in (CSRC / folder).rglob("*")]
+
+
 class BuildExt(build_ext):
     def get_source_files(self) -> list[str]:
         return ["build.py", *(str(path) for path in sorted(CSRC.rglob("*")) if path.is_file())]
@@ -59,23 +66,39 @@ class BuildExt(build_ext):
         package = Path(self.get_ext_fullpath("mxshim._native")).parent
         self.copy_tree(str(PUBLIC_HEADERS), str(package / "include" / "mxshim"))
         self.copy_tree(str(CSRC / "sdk"), str(package / "builder" / "entry_points"))
+        self.copy_file(str(Path(self.build_temp, LIBRARY)), str(package))
+
+    def build_extensions(self) -> None:
+        exports = f"-Wl,--version-script={CSRC / 'exports.map'}"
+        self._build(
+            sources_in(LIBRARY_FOLDERS),
+            str(Path(self.build_temp, LIBRARY)),
+            [],
+            [f"-Wl,-soname,{LIBRARY}", "-Wl,-Bsymbolic", exports],
+        )
+        super().build_extensions()
 
     def build_extension(self, ext: Extension) -> None:
-        sources = [path for name in SOURCE_FOLDERS[ext.name] for path in (CSRC / name).rglob("*")]
+        sources = sources_in(MODULE_FOLDERS[ext.name])
         if ext.name == "mxshim._native":
             sources.append(Path(self.build_temp) / "_native.c")
             write_cffi_module(sources[-1])
+        link = [str(Path(self.build_temp, LIBRARY)), "-Wl,-rpath,$ORIGIN"]
+        self._build(sources, self.get_ext_fullpath(ext.name), ["-fvisibility=hidden"], link)
+
+    def _build(self, sources: list[Path], target: str, flags: list[str], link: list[str]) -> None:
         objects = []
         for suffix, standard in STANDARDS.items():
             objects += self.compiler.compile(
                 sorted(str(path) for path in sources if path.suffix == suffix),
                 output_dir=self.build_temp,
                 include_dirs=[str(CSRC), str(CSRC / "include")],
-                extra_postargs=[standard, *FLAGS, "-isystem", numpy.get_include()],
+                extra_postargs=[standard, *FLAGS, *flags, "-isystem", numpy.get_include()],
             )
         self.compiler.link_shared_object(
             objects,
-            self.get_ext_fullpath(ext.name),
+            target,
             libraries=["dl", "m", "pthread"],
+            extra_postargs=link,
             target_lang="c++",
         )

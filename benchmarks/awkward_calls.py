@@ -7,7 +7,7 @@ from timing import Bench, race
 import mxshim
 
 DATA = """
-import itertools
+import itertools, math
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy import empty, empty_like
@@ -18,17 +18,34 @@ doubles, bytes_ = convert(rng.random(size)), convert(rng.integers(0, 9, size, "i
 strided = rng.random(2 * size, f32)[::2]
 transposed = rng.random((size // 4, 4), f32).T
 ragged = [convert(np.ones(n, f32)) for n in range(1, 5001)] if size == 16 else []
+# No two have the same shape. They have 1 to 6 axes, and up to 100 elements.
+shapes = layer = [(n,) for n in range(1, 101)] if size == 16 else []
+for _ in range(5):
+    layer = [(*each, n) for each in layer for n in range(1, 100 // math.prod(each) + 1)]
+    shapes = shapes + layer
+shaped = [convert(np.ones(shapes[i], f32)) for i in rng.permutation(len(shapes))]
+unseen, rotation, lengths, few = map(itertools.cycle, (shaped, shaped[:3000], ragged, ragged[:50]))
 many = {{f"k{{i}}": i / 2 for i in range(20)}}
 values, pool = list(many.values()), ThreadPoolExecutor(2)
 """
 
 
-def add(x, y=None, prelude="", contiguous="{}", for_mxnet="{}"):
+def add(x, y=None, contiguous="{}", for_mxnet="{}"):
     y = y or x
     return {
-        "mxshim": f"{prelude}my_add({x}, {y})",
-        "tvm-ffi": f"{prelude}x_ = {contiguous.format(x)}; tvm_add(x_, {y}, empty_like(x_))",
-        "MXNet": f"{prelude}my_add({for_mxnet.format(x)}, {y})",
+        "mxshim": f"my_add({x}, {y})",
+        "tvm-ffi": f"x_ = {contiguous.format(x)}; tvm_add(x_, {y}, empty_like(x_))",
+        "MXNet": f"my_add({for_mxnet.format(x)}, {y})",
+    }
+
+
+def in_rotation(arrays):
+    """tvm-ffi's caller must make the output, and has two ways to."""
+    prelude = f"x = next({arrays}); "
+    outputs = ("empty_like(x)", "empty(x.shape, f32)")
+    return {
+        **dict.fromkeys(["mxshim", "MXNet"], f"{prelude}my_add(x, x)"),
+        "tvm-ffi": [f"{prelude}tvm_add(x, x, {output})" for output in outputs],
     }
 
 
@@ -56,8 +73,14 @@ SMALL = {
         **dict.fromkeys(["mxshim", "MXNet"], "my_axpby(a, b, alpha=next(steps) / 8, beta=3.0)"),
         "tvm-ffi": "tvm_axpby(a, b, empty(size, f32), next(steps) / 8, 3.0)",
     },
-    "new shape on each call": add("x", prelude="x = ragged[next(steps) % 5000]; "),
-    "50 shapes in rotation": add("x", prelude="x = ragged[next(steps) % 50]; "),
+    "new shape on each call": in_rotation("unseen"),
+    "the same, built with plain `c++ -O2`": {
+        **in_rotation("unseen"),
+        "mxshim": "x = next(unseen); plain_add(x, x)",
+    },
+    "3,000 shapes in rotation": in_rotation("rotation"),
+    "50 lengths in rotation": in_rotation("few"),
+    "lengths 1 to 5,000 in rotation": in_rotation("lengths"),
     "one of 500 operators": {**add("a", "b"), "mxshim": "crowded.ballast_321(a, b)"},
 }
 
@@ -70,6 +93,7 @@ def run(folder):
     path, tvm = peers.library(folder), peers.tvm_module(folder)
     local = Bench(
         **mxshim.load(path).ops,
+        plain_add=mxshim.load(peers.built_elsewhere(folder)).my_add,
         convert=lambda array: array,
         crowded=mxshim.load(peers.library(folder, 500)),
         parallel_churn=mxshim.load(path, thread_safe=True).my_churn,

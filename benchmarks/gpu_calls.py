@@ -12,7 +12,7 @@ from timing import Bench
 import mxshim
 import mxshim.torch
 
-# Under tests/simulator, calls to CUDA then take no time, and only the host's share is left.
+# Under tests/support/simulator, calls to CUDA then take no time, and only the host's share is left.
 SIMULATED = "SIMULATOR_DROPS_WORK" in os.environ
 SECTION = "simulated" if SIMULATED else "gpu"  # of docs/performance.md
 DATA = """

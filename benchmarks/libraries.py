@@ -1,15 +1,12 @@
 """Calls into C++ operator libraries from NumPy, beside tvm-ffi and MXNet."""
 
 import ctypes
-import subprocess
 
 import peers
 from report import SIZES, measure, note_growth
 from timing import Bench
 
 import mxshim
-from mxshim.builder import sdk
-from mxshim.builder.versions import ABIS
 
 DATA = """
 import numpy as np
@@ -84,14 +81,6 @@ FROM_NUMPY = {
 }
 
 
-def built_elsewhere(folder):
-    """The library as its author would have built it, without `mxshim.build`."""
-    files, path = sdk.fetch(ABIS[11]), folder / "libplain.so"
-    flags = ["-O2", "-shared", "-fPIC", "-DBALLAST=0", f"-I{files.header.parents[1]}"]
-    subprocess.run(["c++", *flags, peers.SOURCE, files.source, "-o", path], check=True)
-    return mxshim.load(path)
-
-
 def run(folder):
     path, tvm = peers.library(folder), peers.tvm_module(folder)
     bare_loop = ctypes.CDLL(str(path)).bare_loop
@@ -99,7 +88,7 @@ def run(folder):
     local = Bench(
         **mxshim.load(path).ops,
         unzeroed_add=mxshim.load(path, zero_outputs=False).my_add,
-        plain_add=built_elsewhere(folder).my_add,
+        plain_add=mxshim.load(peers.built_elsewhere(folder)).my_add,
         bare_loop=bare_loop,
         tvm_add_by_default=tvm.get_function("add"),
         **peers.holding_the_gil(tvm, "add", "add_new", "axpby"),

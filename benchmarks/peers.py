@@ -9,6 +9,7 @@ from timing import RemoteBench
 
 import mxshim
 from mxshim.builder import sdk
+from mxshim.builder.versions import ABIS
 
 SOURCE = Path(__file__).with_name("mxnet_ops.cc")
 
@@ -19,6 +20,15 @@ def library(folder, operators=0):
     return mxshim.build(
         [SOURCE], folder / f"libops{operators}.so", flags=[f"-DBALLAST={operators}"]
     )
+
+
+@functools.cache
+def built_elsewhere(folder):
+    """The library as its author would have built it, without `mxshim.build`."""
+    files, path = sdk.fetch(ABIS[11]), folder / "libplain.so"
+    flags = ["-O2", "-shared", "-fPIC", "-DBALLAST=0", f"-I{files.header.parents[1]}"]
+    subprocess.run(["c++", *flags, SOURCE, files.source, "-o", path], check=True)
+    return path
 
 
 def mxnet_python():

@@ -16,7 +16,7 @@ import numpy as np
 import mxshim
 from mxshim import packed, packet
 
-OPS = Path(__file__).parents[1] / "tests" / "ops"
+OPS = Path(__file__).parents[1] / "tests" / "support" / "ops"
 ROUNDS, THREADS, FAILURES = 10, 8, 10_000
 MOST_GROWTH_MIB, MOST_SLOWDOWN = 8, 1.2
 

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mxshim import abi
-from mxshim.abi import get_include
+from mxshim.abi import get_include, get_library
 from mxshim.device import Device
 from mxshim.dtype import DataType
 from mxshim.errors import BuildError, Error, LoadError, OpError
@@ -34,6 +34,7 @@ __all__ = [
     "abi",
     "build",
     "get_include",
+    "get_library",
     "live_objects",
     "load",
     "packed",

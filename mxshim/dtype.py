@@ -98,3 +98,7 @@ CODE_OF_DTYPE: dict[DType, int] = {
     dtype.newbyteorder(order): code for code, dtype in DTYPE_OF_CODE.items() for order in ("<", ">")
 }
 SUPPORTED = ", ".join(sorted(_OPERATOR_TYPES))
+
+
+def native_dtype(dtype: DType) -> DType:
+    return DTYPE_OF_CODE[CODE_OF_DTYPE[dtype]] if dtype in CODE_OF_DTYPE else dtype

@@ -75,6 +75,11 @@ def storage_of(value: object) -> int:
     return CSR if scipy and scipy.issparse(value) else DENSE
 
 
+def is_scipy_matrix(value: object) -> bool:
+    scipy = sys.modules.get("scipy.sparse")
+    return bool(scipy and isinstance(value, scipy.spmatrix))
+
+
 def read(value: Any) -> Parts:
     """Return its parts, with int64 indices that are in range, in order and distinct.
 

@@ -3,13 +3,17 @@
 import math
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from mxshim.abi import lib
 from mxshim.dtype import DType
+
+MAX_NDIM: int = lib.MXSHIM_MAX_NDIM
+MAX_DIMENSION = 2**32 - 1  # Inference holds dimensions as `unsigned`.
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -51,3 +55,12 @@ def is_masked(value: object) -> bool:
 def describe(specs: Iterable[Spec]) -> str:
     """Spell specs for a message, as in `float32[4, 3], int32[]`."""
     return ", ".join(f"{dtype.name}{list(shape)}" for shape, dtype in specs)
+
+
+def as_result(outputs: Sequence[Any]) -> Any:
+    """One output comes back bare, and any other number as a tuple."""
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if type(result) is tuple else (result,)

@@ -4,7 +4,7 @@
 #include <memory>
 #include <typeinfo>
 
-#include "core/status.h"
+#include "core/fault.h"
 
 namespace mxshim {
 

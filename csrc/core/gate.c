@@ -28,7 +28,7 @@ void mxshim_gate_leave(const bool *entered) {
 
 void mxshim_gate_shut(void) {
   shut = true;
-  for (int ms = 0; ms < 1000 * MXSHIM_PATIENCE_SECONDS && inside > inside_on_this_thread; ms++) {
+  for (int ms = 0; ms < 1000 * MXSHIM_TIMEOUT_SECONDS && inside > inside_on_this_thread; ms++) {
     usleep(1000);
   }
 }

@@ -7,25 +7,25 @@
 #include <sys/queue.h>
 #include <time.h>
 
-#include "core/status.h"
+#include "core/fault.h"
 
-/* An owner's `turn` is the address of the Thread that holds it, or 0. An uncontended call takes
- * and gives it back with one compare-and-swap each. While this bit is set those fail, and `turn`
+/* An owner's `holder` is the address of the Thread that has locked it, or 0. An uncontended call
+ * locks and unlocks with one compare-and-swap each. While this bit is set those fail, and `holder`
  * changes only under the mutex. */
 enum { SLOW = 1 };
 
 typedef struct Thread {
   MXShimOwner *waiting_for;
   struct Thread *next_waiter;
-  enum { WAITS_FOREVER, WAITS_BRIEFLY, WAITS_NO_MORE } patience;
+  enum { NO_TIMEOUT, HAS_TIMEOUT, TIMED_OUT } timeout;
 } Thread;
 
 struct MXShimOwner {
-  atomic_uintptr_t turn;
+  atomic_uintptr_t holder;
   void *pointer;
   MXShimDestroy destroy;
   int kind;
-  int status;     /* MXSHIM_OK, MXSHIM_CLOSED or MXSHIM_TORN */
+  int status;     /* MXSHIM_OK, MXSHIM_CLOSED or MXSHIM_FORKED_IN_USE */
   bool live;      /* still in `owners`: the pointer has not been destroyed */
   bool abandoned; /* freed while held, so the holder frees it */
   Thread *waiters;
@@ -35,7 +35,7 @@ struct MXShimOwner {
 /* One mutex guards everything else, so deadlock detection and fork see a consistent picture. It is
  * never held while a library runs. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t turn_passed = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t unlocked = PTHREAD_COND_INITIALIZER;
 static LIST_HEAD(, MXShimOwner) owners[MXSHIM_NUM_KINDS];
 static long live_counts[MXSHIM_NUM_KINDS];
 static bool all_closed;
@@ -46,17 +46,17 @@ static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
 /* The answer holds until the mutex is next released. */
 static Thread *holder_of(MXShimOwner *owner) {
-  return (Thread *)(atomic_fetch_or(&owner->turn, SLOW) & ~(uintptr_t)SLOW);
+  return (Thread *)(atomic_fetch_or(&owner->holder, SLOW) & ~(uintptr_t)SLOW);
 }
 
-static void give_turn(MXShimOwner *owner, Thread *thread) {
-  owner->turn = (uintptr_t)thread | (owner->status || owner->waiters ? SLOW : 0);
+static void hand_to(MXShimOwner *owner, Thread *thread) {
+  owner->holder = (uintptr_t)thread | (owner->status || owner->waiters ? SLOW : 0);
 }
 
 static struct timespec deadline(void) {
   struct timespec time;
   clock_gettime(CLOCK_REALTIME, &time);
-  time.tv_sec += MXSHIM_PATIENCE_SECONDS;
+  time.tv_sec += MXSHIM_TIMEOUT_SECONDS;
   return time;
 }
 
@@ -66,10 +66,10 @@ static Thread **queue_position(MXShimOwner *owner, Thread *thread) {
   return position;
 }
 
-static int take_turn(MXShimOwner *owner) {
+static int acquire(MXShimOwner *owner) {
   Thread *blocker = holder_of(owner);
   if (!blocker) {
-    give_turn(owner, &self);
+    hand_to(owner, &self);
     return MXSHIM_OK;
   }
   for (; blocker; blocker = blocker->waiting_for ? holder_of(blocker->waiting_for) : NULL) {
@@ -79,17 +79,17 @@ static int take_turn(MXShimOwner *owner) {
   self.next_waiter = NULL;
   *queue_position(owner, NULL) = &self;
   const struct timespec limit = deadline();
-  while (self.waiting_for && self.patience != WAITS_NO_MORE) {
-    if (self.patience == WAITS_FOREVER) {
-      pthread_cond_wait(&turn_passed, &mutex);
-    } else if (pthread_cond_timedwait(&turn_passed, &mutex, &limit)) {
-      self.patience = WAITS_NO_MORE;
+  while (self.waiting_for && self.timeout != TIMED_OUT) {
+    if (self.timeout == NO_TIMEOUT) {
+      pthread_cond_wait(&unlocked, &mutex);
+    } else if (pthread_cond_timedwait(&unlocked, &mutex, &limit)) {
+      self.timeout = TIMED_OUT;
     }
   }
   if (!self.waiting_for) return MXSHIM_OK;
   *queue_position(owner, &self) = self.next_waiter;
   self.waiting_for = NULL;
-  return MXSHIM_GAVE_UP;
+  return MXSHIM_TIMED_OUT;
 }
 
 static void forget(MXShimOwner *owner) {
@@ -99,10 +99,10 @@ static void forget(MXShimOwner *owner) {
 }
 
 /* The first holder to finish with a closed owner destroys its pointer. */
-static void end_turn(MXShimOwner *owner) {
+static void release(MXShimOwner *owner) {
   if (owner->status == MXSHIM_CLOSED && owner->live) {
     unlock();
-    owner->destroy(owner->pointer);
+    if (owner->destroy) owner->destroy(owner->pointer);
     lock();
     forget(owner);
   }
@@ -111,12 +111,12 @@ static void end_turn(MXShimOwner *owner) {
     owner->waiters = next->next_waiter;
     next->waiting_for = NULL;
   }
-  give_turn(owner, next);
+  hand_to(owner, next);
   if (!next && owner->abandoned) free(owner);
-  pthread_cond_broadcast(&turn_passed);
+  pthread_cond_broadcast(&unlocked);
 }
 
-MXShimOwner *mxshim_owner_new(int kind, void *pointer, MXShimDestroy destroy) {
+MXShimOwner *mxshim_owner_of_kind(int kind, void *pointer, MXShimDestroy destroy) {
   MXShimOwner *owner = malloc(sizeof *owner);
   if (!owner) return NULL;
   *owner = (MXShimOwner){.pointer = pointer, .destroy = destroy, .kind = kind, .live = true};
@@ -127,22 +127,26 @@ MXShimOwner *mxshim_owner_new(int kind, void *pointer, MXShimDestroy destroy) {
   return owner;
 }
 
-int mxshim_owner_enter(MXShimOwner *owner, void **pointer) {
+MXShimOwner *mxshim_owner_new(void *pointer, MXShimDestroy destroy) {
+  return mxshim_owner_of_kind(MXSHIM_KIND_HANDLE, pointer, destroy);
+}
+
+int mxshim_owner_lock(MXShimOwner *owner, void **pointer) {
   *pointer = owner->pointer;
   uintptr_t nobody = 0;
-  if (atomic_compare_exchange_strong(&owner->turn, &nobody, (uintptr_t)&self)) return MXSHIM_OK;
+  if (atomic_compare_exchange_strong(&owner->holder, &nobody, (uintptr_t)&self)) return MXSHIM_OK;
   lock();
-  int status = owner->status ? owner->status : take_turn(owner);
-  if (!status && (status = owner->status)) end_turn(owner); /* closed while this thread waited */
+  int status = owner->status ? owner->status : acquire(owner);
+  if (!status && (status = owner->status)) release(owner); /* closed while this thread waited */
   unlock();
   return status;
 }
 
-void mxshim_owner_leave(MXShimOwner *owner) {
+void mxshim_owner_unlock(MXShimOwner *owner) {
   uintptr_t mine = (uintptr_t)&self;
-  if (atomic_compare_exchange_strong(&owner->turn, &mine, 0)) return;
+  if (atomic_compare_exchange_strong(&owner->holder, &mine, 0)) return;
   lock();
-  end_turn(owner);
+  release(owner);
   unlock();
 }
 
@@ -152,28 +156,30 @@ static void close_locked(MXShimOwner *owner, bool abandon) {
     if (abandon && owner->kind == MXSHIM_KIND_GPU_STATE) forget(owner);
   }
   const bool worth_waiting = owner->live && !all_closed;
-  const bool holding = (worth_waiting || !holder_of(owner)) && take_turn(owner) == MXSHIM_OK;
+  const bool holding = (worth_waiting || !holder_of(owner)) && acquire(owner) == MXSHIM_OK;
   owner->abandoned |= abandon;
-  if (holding) end_turn(owner);
+  if (holding) release(owner);
 }
 
 static int close_owner(MXShimOwner *owner, bool abandon) {
-  const bool failed_earlier = mxshim_failure_status(); /* that one is for another caller */
+  const MXShimFault earlier = mxshim_fault_take(); /* it stays, unless the destructor fails too */
   lock();
   close_locked(owner, abandon);
   unlock();
-  return failed_earlier ? MXSHIM_OK : mxshim_failure_status();
+  const MXShimFault latest = mxshim_fault_take();
+  mxshim_fault_set(earlier);
+  return latest.status ? mxshim_fault_set(latest) : MXSHIM_OK;
 }
 
 int mxshim_owner_close(MXShimOwner *owner) { return close_owner(owner, false); }
 
-int mxshim_owner_free(MXShimOwner *owner) { return close_owner(owner, true); }
+int mxshim_owner_free(MXShimOwner *owner) { return owner ? close_owner(owner, true) : MXSHIM_OK; }
 
-int mxshim_owner_is_closed(MXShimOwner *owner) {
+void *mxshim_owner_get(MXShimOwner *owner) {
   lock();
-  const int status = owner->status;
+  void *pointer = owner->status ? NULL : owner->pointer;
   unlock();
-  return status != MXSHIM_OK;
+  return pointer;
 }
 
 long mxshim_live_count(int kind) {
@@ -191,7 +197,7 @@ static MXShimOwner *newest_open(int kind) {
 
 void mxshim_close_all(void) {
   lock();
-  self.patience = WAITS_BRIEFLY;
+  self.timeout = HAS_TIMEOUT;
   for (int kind = MXSHIM_KIND_STATE; kind <= MXSHIM_KIND_PYTHON_STATE; kind++) {
     for (MXShimOwner *owner; (owner = newest_open(kind));) close_locked(owner, false);
   }
@@ -199,12 +205,12 @@ void mxshim_close_all(void) {
   unlock();
 }
 
-static bool is_other(uintptr_t turn) {
-  turn &= ~(uintptr_t)SLOW;
-  return turn && turn != (uintptr_t)&self;
+static bool is_other(uintptr_t holder) {
+  holder &= ~(uintptr_t)SLOW;
+  return holder && holder != (uintptr_t)&self;
 }
 
-/* Returns with the mutex held and every library slow, so that no call can start. */
+/* Returns with the mutex held and SLOW set on every library, so that no call can start. */
 static void lock_when_libraries_idle(void) {
   lock();
   const struct timespec limit = deadline();
@@ -215,8 +221,8 @@ static void lock_when_libraries_idle(void) {
     LIST_FOREACH(library, &owners[MXSHIM_KIND_LIBRARY], link) {
       busy |= is_other((uintptr_t)holder_of(library));
     }
-  } while (busy && self.patience != WAITS_NO_MORE &&
-           !pthread_cond_timedwait(&turn_passed, &mutex, &limit));
+  } while (busy && self.timeout != TIMED_OUT &&
+           !pthread_cond_timedwait(&unlocked, &mutex, &limit));
 }
 
 void mxshim_settle(void) {
@@ -231,15 +237,15 @@ static void reset_in_child(void) {
     for (MXShimOwner *owner = LIST_FIRST(&owners[kind]), *next; owner; owner = next) {
       next = LIST_NEXT(owner, link);
       if (owner->waiters) owner->waiters = NULL; /* tested first, to leave shared pages clean */
-      if (!is_other(owner->turn)) continue;
+      if (!is_other(owner->holder)) continue;
       if (kind != MXSHIM_KIND_LIBRARY) {
-        owner->status = MXSHIM_TORN;
+        owner->status = MXSHIM_FORKED_IN_USE;
         forget(owner);
       }
-      give_turn(owner, NULL);
+      hand_to(owner, NULL);
     }
   }
-  pthread_cond_init(&turn_passed, NULL);
+  pthread_cond_init(&unlocked, NULL);
   unlock();
 }
 

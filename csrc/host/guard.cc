@@ -2,9 +2,9 @@
 
 namespace mxshim {
 int fail_in_library(const MXShimLibrary &library, int status, int first_message) noexcept {
-  // Our own provider leaves its failure on the thread, whole.
-  if (status == MXSHIM_FAILED && library.shares_failures && mxshim_failure_status()) {
-    return mxshim_failure_status();
+  // The provider leaves its own fault on the thread, with the exception in it.
+  if (status == MXSHIM_FAILED && library.is_python && mxshim_fault()->status) {
+    return mxshim_fault()->status;
   }
   std::string detail;
   try {
@@ -17,7 +17,7 @@ int fail_in_library(const MXShimLibrary &library, int status, int first_message)
       if (text) detail.append(text).push_back('\n');
     }
   } catch (...) {
-    // The failure still stands, with the detail gathered so far.
+    // The fault still stands, with the detail gathered so far.
   }
   return mxshim_fail(status, detail.c_str());
 }

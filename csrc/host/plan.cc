@@ -1,70 +1,73 @@
-// Making plans.
 #include "host/plan.h"
 
 #include <algorithm>
-#include <memory>
+#include <cstdlib>
+#include <cstring>
+#include <new>
 
-#include "host/guard.h"
+namespace mxshim {
 
-using namespace mxshim;
-
-static Plan &plan_at(uintptr_t address) {
-  return *static_cast<Plan *>(reinterpret_cast<MXShimPlan *>(address));
+void point_at_attrs(const char *attrs, int count, const char **keys_then_values) {
+  for (int i = 0; i < 2 * count; i++, attrs += std::strlen(attrs) + 1) {
+    keys_then_values[i / 2 + i % 2 * count] = attrs;
+  }
 }
 
-uintptr_t mxshim_plan_new(const MXShimHost *host, int mode, MXShimToken token,
-                          const char *attrs, int num_attrs, const int64_t *shapes,
-                          const int *dtypes, int num_inputs, int num_outputs) try {
-  MXShimPlan *plan = new Plan({*host, num_inputs, num_outputs, nullptr, nullptr}, mode, token,
-                              attrs, num_attrs, shapes, dtypes, num_inputs + num_outputs);
-  return reinterpret_cast<uintptr_t>(plan);
-} catch (const std::bad_alloc &) {
-  return 0;
+MXShimPlan *new_plan(const MXShimQuery &query, int num_attrs, MXShimToken token,
+                     const Tensors &tensors) {
+  const int count = tensors.num_inputs + tensors.num_outputs;
+  size_t num_dimensions = 0;
+  for (int i = 0; i < count; i++) num_dimensions += tensors.specs[i].ndim;
+  const size_t size = sizeof(MXShimPlan) + 8 * (2 * num_attrs + 3 * count + num_dimensions) +
+                      (4 * sizeof(int) + sizeof(bool)) * count + query.attrs_size;
+  auto *plan = static_cast<MXShimPlan *>(std::malloc(size));
+  if (!plan) throw std::bad_alloc();
+
+  // The lists follow one another, widest items first, so that each is aligned.
+  char *next = reinterpret_cast<char *>(plan + 1), *attrs;
+  auto carve = [&](auto *&list, size_t length) {
+    list = reinterpret_cast<std::remove_reference_t<decltype(list)>>(next);
+    next += length * sizeof *list;
+  };
+  int64_t *dimensions;
+  carve(plan->keys_then_values, 2 * num_attrs), carve(plan->devices, count);
+  carve(plan->shapes, count), carve(plan->sizes, count), carve(dimensions, num_dimensions);
+  carve(plan->ndims, count), carve(plan->dtypes, count), carve(plan->storage, count);
+  carve(plan->device_ids, count), carve(plan->written, count), carve(attrs, query.attrs_size);
+
+  plan->op = query.op, plan->options = query.options, plan->token = token, plan->gpu = query.gpu;
+  plan->num_inputs = tensors.num_inputs, plan->num_outputs = tensors.num_outputs;
+  plan->is_backward = plan->is_sparse = plan->mutates = false;
+  plan->has_specs = query.inputs;
+  plan->references = 1, plan->size = size;
+  plan->attrs = attrs, plan->attrs_size = query.attrs_size, plan->num_attrs = num_attrs;
+  std::copy_n(query.attrs, query.attrs_size, attrs);
+  point_at_attrs(attrs, num_attrs, plan->keys_then_values);
+  for (int i = 0; i < count; i++) {
+    const auto [shape, ndim, dtype] = tensors.specs[i];
+    size_t bytes = tensors.storage[i] ? 0 : mxshim_item_size(dtype);
+    plan->shapes[i] = dimensions;
+    for (int axis = 0; axis < ndim; axis++) bytes *= *dimensions++ = shape[axis];
+    plan->sizes[i] = bytes, plan->ndims[i] = ndim, plan->dtypes[i] = dtype;
+    plan->devices[i] = query.gpu < 0 ? "cpu" : "gpu";
+    plan->device_ids[i] = std::max(query.gpu, 0);
+    plan->is_sparse |= (plan->storage[i] = tensors.storage[i]) != MXSHIM_DENSE;
+    plan->written[i] = i >= plan->num_inputs || tensors.written[i];
+    plan->mutates |= i < plan->num_inputs && plan->written[i];
+  }
+  return plan;
 }
 
-int mxshim_plan_again(uintptr_t address, const MXShimRegistration *op, const char *mutated,
-                      const char *attrs, int num_attrs, uintptr_t *result) {
-  Plan &plan = plan_at(address);
-  const MXShimHost *host = &plan.host;
-  const int in = plan.num_inputs, out = plan.num_outputs;
-  *result = 0;
-  return allocating([&] {
-    int counts[] = {-1, -1}, count = 0;
-    int status = mxshim_parse_attrs(host, op->parse_attrs, attrs, num_attrs, counts);
-    if (status || counts[0] != in || counts[1] != out) return status;
+}  // namespace mxshim
 
-    std::vector<int> codes(in + out);
-    if (op->mutate_inputs) {
-      status = mxshim_mutated_inputs(host, op->mutate_inputs, attrs, num_attrs, codes.data(), in,
-                                     &count);
-      if (status || count != std::count(mutated, mutated + in, 1)) return status;
-      for (int i = 0; i < in; i++) {
-        if (mutated[i] != std::count(codes.data(), codes.data() + count, i)) return status;
-      }
-    }
+int mxshim_num_outputs(const MXShimPlan *plan) { return plan->num_outputs; }
 
-    std::fill_n(std::copy_n(plan.dtypes.data(), in, codes.data()), out, -1);
-    status = mxshim_infer_codes(host, host->library->entries._opCallInferType, op->infer_type,
-                                attrs, num_attrs, codes.data(), in, out);
-    if (status || codes != plan.dtypes) return status;
-
-    const std::vector<int64_t> &flat = plan.wide.flat;
-    std::unique_ptr<int64_t[]> answer(new int64_t[1 + (in + out) * (1 + MXSHIM_MAX_NDIM)]);
-    status = mxshim_infer_shapes(host, op->infer_shape, attrs, num_attrs, flat.data(), in, out,
-                                 answer.get());
-    const int64_t *shapes = answer.get() + 1;
-    if (status || !std::equal(flat.begin(), flat.end(), shapes, shapes + answer[0])) return status;
-
-    *result = mxshim_plan_new(host, plan.mode, plan.token, attrs, num_attrs, flat.data(),
-                              plan.dtypes.data(), in, out);
-    return *result ? status : mxshim_fail(MXSHIM_NO_MEMORY, nullptr);
-  });
+MXShimSpec mxshim_output(const MXShimPlan *plan, int index) {
+  return mxshim_spec_at(plan, plan->num_inputs + index);
 }
 
-void mxshim_plan_place(uintptr_t address, int gpu, const int *storage) {
-  Plan &plan = plan_at(address);
-  if (gpu >= 0) plan.device = "gpu", plan.device_id = gpu;
-  const size_t count = plan.devices.size();
-  plan.devices.assign(count, plan.device);
-  std::copy_n(storage, count, std::fill_n(plan.placement.begin(), count, plan.device_id));
+int mxshim_mutates(const MXShimPlan *plan, int input) { return plan->written[input]; }
+
+void mxshim_plan_free(MXShimPlan *plan) {
+  if (plan && !__atomic_sub_fetch(&plan->references, 1, __ATOMIC_ACQ_REL)) std::free(plan);
 }

@@ -4,11 +4,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdio>
 #include <cstdlib>
 #include <new>
 
-#include "host/host.h"
+#include "host/internal.h"
 
 namespace mxshim {
 
@@ -16,8 +15,8 @@ namespace mxshim {
 // NULL, so a refusal unwinds the kernel instead.
 class Workspace {
  public:
-  Workspace(const MXShimCall &call, size_t alignment)
-      : call(call), alignment_(std::max(alignment, sizeof(Block))) {}
+  Workspace(MXShimRun &run, size_t alignment)
+      : run(run), alignment_(std::max<size_t>(alignment, 16)) {}
   Workspace(const Workspace &) = delete;
   ~Workspace() {
     for (Block *block = blocks_.load(), *next; block; block = next) {
@@ -31,17 +30,17 @@ class Workspace {
     void *memory;
     if (self.ask_caller(MXSHIM_ALLOC_CPU, &size, &memory)) return memory;
     if (posix_memalign(&memory, self.alignment_, self.alignment_ + size)) {
-      self.refuse(MXSHIM_NO_WORKSPACE, "%d", size);
+      self.refuse(MXSHIM_NO_WORKSPACE, size);
     }
     auto *block = static_cast<Block *>(memory);
-    block->next = self.blocks_.exchange(block);  // a kernel's own threads may ask at once
+    block->next = self.blocks_.exchange(block);  // A kernel's own threads may ask at once.
     return static_cast<char *>(memory) + self.alignment_;
   }
   static void *alloc_gpu(void *context, int size) {
     auto &self = *static_cast<Workspace *>(context);
     void *memory;
     if (self.ask_caller(MXSHIM_ALLOC_GPU, &size, &memory)) return memory;
-    self.refuse(MXSHIM_NOT_OFFERED, "alloc_gpu(%d)", size);
+    self.refuse(MXSHIM_NOT_OFFERED, size, "alloc_gpu");
   }
   static void alloc_sparse(void *context, int output, int indices_length, int indptr_length,
                            void **data, int64_t **indices, int64_t **indptr) {
@@ -49,7 +48,7 @@ class Workspace {
     const int numbers[] = {output, indices_length, indptr_length};
     void *parts[3];
     if (!self.ask_caller(MXSHIM_ALLOC_SPARSE, numbers, parts)) {
-      self.refuse(MXSHIM_NOT_OFFERED, "alloc_sparse(%d)", output);
+      self.refuse(MXSHIM_NOT_OFFERED, output, "alloc_sparse");
     }
     *data = parts[0];
     *indices = static_cast<int64_t *>(parts[1]);
@@ -58,10 +57,13 @@ class Workspace {
 
   // If a call failed after a refusal, the refusal is the cause.
   int explain(int status) const {
-    return status && refusal_ ? mxshim_fail(refusal_, detail_) : status;
+    if (!status || !refusal_) return status;
+    mxshim_fail(refusal_, service_);
+    mxshim_fault_to_amend()->got = argument_;
+    return refusal_;
   }
 
-  const MXShimCall &call;
+  MXShimRun &run;
 
  private:
   struct Block {
@@ -70,24 +72,23 @@ class Workspace {
 
   bool ask_caller(int service, const int *numbers, void **pointers) {
     if (service != MXSHIM_ALLOC_SPARSE && numbers[0] < 0) {
-      refuse(MXSHIM_NEGATIVE_WORKSPACE, "%d", numbers[0]);
+      refuse(MXSHIM_NEGATIVE_WORKSPACE, numbers[0]);
     }
-    if (!call.extras) return false;
-    const int status = call.extras->allocate(call.extras, service, numbers, pointers);
-    if (status && status != MXSHIM_NOT_OFFERED) refuse(status, "%d", numbers[0]);
+    if (!run.allocate) return false;
+    const int status = run.allocate(&run, service, numbers, pointers);
+    if (status && status != MXSHIM_NOT_OFFERED) refuse(status, numbers[0]);
     return !status;
   }
 
-  [[noreturn]] void refuse(int status, const char *format, int number) {
-    refusal_ = status;
-    std::snprintf(detail_, sizeof detail_, format, number);
+  [[noreturn]] void refuse(int status, int argument, const char *service = nullptr) {
+    refusal_ = status, argument_ = argument, service_ = service;
     throw std::bad_alloc();
   }
 
   const size_t alignment_;
   std::atomic<Block *> blocks_{nullptr};
-  int refusal_ = MXSHIM_OK;
-  char detail_[32];
+  int refusal_ = MXSHIM_OK, argument_ = 0;
+  const char *service_ = nullptr;
 };
 
 }  // namespace mxshim

@@ -5,9 +5,9 @@ int mxshim_packed_call(MXShimFunction *function, const MXNetValue *values, const
                        int count, MXNetValue *result, int *result_code) {
   result->v_uint64 = 0;
   *result_code = MXSHIM_NULL;
-  // A caller may clean up with another call before it returns a failure, so that failure is kept.
-  const bool pending = mxshim_failure_status();
-  const MXShimFailure earlier = pending ? mxshim_failure_take() : MXShimFailure{};
+  // A caller may clean up with another call before it returns a fault, so that fault is kept.
+  const bool pending = mxshim_fault()->status;
+  const MXShimFault earlier = pending ? mxshim_fault_take() : MXShimFault{};
   int failed;
   try {
     failed = function->call(function->self, values, codes, count, result, result_code);
@@ -17,10 +17,10 @@ int mxshim_packed_call(MXShimFunction *function, const MXNetValue *values, const
     failed = mxshim::fail_with_current_exception();
   }
   if (!failed) {
-    if (pending || mxshim_failure_status()) mxshim_failure_set(earlier);
+    if (pending || mxshim_fault()->status) mxshim_fault_set(earlier);
     return 0;
   }
-  const MXShimFailure latest = mxshim_failure_take();
-  mxshim_failure_set(earlier);
-  return latest.status ? mxshim_failure_set(latest) : mxshim_fail(MXSHIM_FAILED, nullptr);
+  const MXShimFault latest = mxshim_fault_take();
+  mxshim_fault_set(earlier);
+  return latest.status ? mxshim_fault_set(latest) : mxshim_fail(MXSHIM_FAILED, nullptr);
 }

@@ -26,7 +26,7 @@ static void keep(void *self) { (void)self; }
 static void *share(int kind, size_t size, void *self, MXShimDestroy destroy) {
   if (!destroy) destroy = keep;
   MXShimShared *shared = malloc(sizeof *shared + size);
-  MXShimOwner *owner = shared ? mxshim_owner_new(kind, self, destroy) : NULL;
+  MXShimOwner *owner = shared ? mxshim_owner_of_kind(kind, self, destroy) : NULL;
   if (!owner) {
     free(shared);
     destroy(self);
@@ -96,7 +96,7 @@ static int count_extension(void *value, int code, MXShimDestroy destroy, long in
   } else if (destroy && (entry = malloc(sizeof *entry))) {
     *entry = (Extension){value, code, initial, NULL};
     if (tsearch(entry, &extensions, by_address)) {
-      entry->owner = mxshim_owner_new(MXSHIM_KIND_EXTENSION, value, destroy);
+      entry->owner = mxshim_owner_of_kind(MXSHIM_KIND_EXTENSION, value, destroy);
       if (!entry->owner) tdelete(entry, &extensions, by_address);
     }
     made = entry->owner ? 1 : -1;

@@ -42,22 +42,27 @@ static int expect(const int *codes, int count, const int *expected, int num_expe
   return 0;
 }
 
+static MXShimFunction *(*get_in_python)(const char *name);
+static int (*set_in_python)(const char *name, MXShimFunction *function);
+
+void mxshim_use_registry(MXShimFunction *(*get)(const char *name),
+                         int (*set)(const char *name, MXShimFunction *function)) {
+  get_in_python = get, set_in_python = set;
+}
+
 static MXShimFunction *get_global(const char *name) {
   MXSHIM_PASS_GATE(open);
-  return open ? mxshim_py_get_global(name) : NULL;
+  return open ? get_in_python(name) : NULL;
 }
 
 static int set_global(const char *name, MXShimFunction *function) {
   MXSHIM_PASS_GATE(open);
-  return open ? !mxshim_py_set_global(name, function) : mxshim_fail(MXSHIM_SHUT, NULL);
+  return open ? !set_in_python(name, function) : mxshim_fail(MXSHIM_PYTHON_GONE, NULL);
 }
 
-static const MXShimPackedApi api = {
-    {mxshim_packed_call, mxshim_retain, mxshim_release, mxshim_new_function, mxshim_new_array,
-     copy_result, fail, mxshim_failure_text, expect, get_global, set_global},
-    mxshim_extension_share,
-};
-
-const MXShimRuntime *mxshim_packed_runtime(void) { return &api.runtime; }
-
-uintptr_t mxshim_packed_api(void) { return (uintptr_t)&api; }
+const MXShimRuntime *mxshim_packed_runtime(void) {
+  static const MXShimRuntime runtime = {
+      mxshim_packed_call, mxshim_retain, mxshim_release, mxshim_new_function, mxshim_new_array,
+      copy_result, fail, mxshim_fault_text, expect, get_global, set_global};
+  return &runtime;
+}

@@ -4,7 +4,7 @@
 
 #include "core/gate.h"
 #include "core/owner.h"
-#include "core/status.h"
+#include "core/fault.h"
 #include "mxshim/packed.h"
 
 #ifdef __cplusplus
@@ -13,7 +13,6 @@ extern "C" {
 
 /* cdef */
 const MXShimRuntime *mxshim_packed_runtime(void);
-uintptr_t mxshim_packed_api(void);
 
 /* `name` is for messages, and must last. `destroy` is NULL but for extension types written in C. */
 void mxshim_define_type(int code, const char *name, MXShimDestroy destroy);
@@ -27,6 +26,9 @@ void mxshim_release_extension(void *value);
 
 MXSHIM_IN_PYTHON MXShimFunction *mxshim_py_get_global(const char *name);
 MXSHIM_IN_PYTHON int mxshim_py_set_global(const char *name, MXShimFunction *function);
+/* The registry is Python's, and libmxshim reaches it through those two. */
+void mxshim_use_registry(MXShimFunction *(*get)(const char *name),
+                         int (*set)(const char *name, MXShimFunction *function));
 /* end cdef */
 
 /* What lies in front of an MXShimFunction or an MXShimArray. */
@@ -49,11 +51,6 @@ int mxshim_extension_share(void *value, int code, MXShimDestroy destroy);
 /* Catches what the function throws, and drops an error that it recovered from. */
 int mxshim_packed_call(MXShimFunction *function, const MXNetValue *values, const int *codes,
                        int count, MXNetValue *result, int *result_code);
-
-typedef struct {
-  MXShimRuntime runtime;
-  int (*extension_share)(void *value, int code, MXShimDestroy destroy);
-} MXShimPackedApi;
 
 #ifdef __cplusplus
 }

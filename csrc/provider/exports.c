@@ -11,7 +11,7 @@
 /* The rest of the function may call Python. */
 #define REQUIRE_PYTHON()   \
   MXSHIM_PASS_GATE(open); \
-  if (!open) return !mxshim_fail(MXSHIM_SHUT, NULL)
+  if (!open) return !mxshim_fail(MXSHIM_PYTHON_GONE, NULL)
 
 static const MXShimKernelRunner *runner;
 
@@ -37,8 +37,8 @@ EXPORT void _opRegGet(int index, const char **name, int *is_subgraph,
                       MXShimToken *infer_storage, MXShimToken *infer_shape,
                       MXShimToken *mutate_inputs) {
   MXSHIM_PASS_GATE(open);
-  const MXShimRegistration *found = open ? mxshim_py_registration(index) : NULL;
-  const MXShimRegistration op = found ? *found : (MXShimRegistration){.name = ""};
+  const MXShimOp *found = open ? mxshim_py_registration(index) : NULL;
+  const MXShimOp op = found ? *found : (MXShimOp){.name = ""};
   *name = op.name, *is_subgraph = op.is_subgraph;
   *forward_devices = op.forward.devices, *forwards = op.forward.tokens;
   *backward_devices = op.backward.devices, *backwards = op.backward.tokens;
@@ -95,7 +95,7 @@ EXPORT int _opCallCreateOpState(ATTRS, const char *device, int device_id, unsign
   void *kernel = runner->create(REQUEST);
   if (!kernel) return 0;
   State *state = calloc(1, sizeof *state);
-  if (state) state->owner = mxshim_owner_new(MXSHIM_KIND_PYTHON_STATE, kernel, destroy_kernel);
+  if (state) state->owner = mxshim_owner_of_kind(MXSHIM_KIND_PYTHON_STATE, kernel, destroy_kernel);
   if (!state || !state->owner) {
     free(state);
     runner->destroy(kernel);
@@ -128,7 +128,7 @@ EXPORT void _opCallDestroyOpState(void *state) {
   &(MXShimWork){is_forward,                                                   \
                 {in_shapes, in_ndims, in_data, in_dtypes, num_inputs},        \
                 {out_shapes, out_ndims, out_data, out_dtypes, num_outputs},   \
-                mxshim_call_of(alloc_cpu, cpu_context)}
+                mxshim_run_of(alloc_cpu, cpu_context)}
 
 /* PyGILState_Ensure would make and free a thread state for every call on a host's own thread. After
  * any callback of its own, cffi keeps one until the thread ends. */
@@ -144,27 +144,27 @@ EXPORT int _opCallFCompute(ATTRS, TENSORS) {
   return runner->run_stateless(REQUEST, WORK(!((uintptr_t)token & MXSHIM_TOKEN_BACKWARD)));
 }
 
-static void leave(MXShimOwner **owner) { mxshim_owner_leave(*owner); }
+static void unlock(MXShimOwner **owner) { mxshim_owner_unlock(*owner); }
 
 EXPORT int _opCallFStatefulCompute(int is_forward, void *state, TENSORS) {
   REQUIRE_PYTHON();
   keep_thread_state();
   void *kernel;
   MXShimOwner *owner = ((State *)state)->owner;
-  const int status = mxshim_owner_enter(owner, &kernel);
+  const int status = mxshim_owner_lock(owner, &kernel);
   if (status) return !mxshim_fail(status, NULL);
-  __attribute__((cleanup(leave))) MXShimOwner *held = owner;
+  __attribute__((cleanup(unlock))) MXShimOwner *held = owner;
   return runner->run(kernel, WORK(is_forward));
 }
 
-/* Messages. MXNet reads the whole list after every call, so ours holds only the failure that the
+/* Messages. MXNet reads the whole list after every call, so ours holds only the fault that the
  * calling thread has not read yet. */
 
-EXPORT int _msgSize(void) { return mxshim_failure_status() != MXSHIM_OK; }
+EXPORT int _msgSize(void) { return mxshim_fault()->status != MXSHIM_OK; }
 
 EXPORT void _msgGet(int index, const char **text) {
-  *text = mxshim_failure_text();
-  mxshim_failure_clear();
+  *text = mxshim_fault_text();
+  mxshim_fault_clear();
 }
 
 /* There is no storage inference, partitioner or pass, so no host calls these for anything but the

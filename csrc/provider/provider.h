@@ -3,7 +3,7 @@
 #ifndef MXSHIM_PROVIDER_PROVIDER_H_
 #define MXSHIM_PROVIDER_PROVIDER_H_
 
-#include "host/host.h"
+#include "host/internal.h"
 
 /* cdef */
 /* The one bit of a token that C reads: it marks a stateless operator's backward kernel. */
@@ -17,7 +17,7 @@ typedef struct {
 
 /* Asked once for each new signature, so cffi is quick enough. Arrays come from malloc. */
 MXSHIM_IN_PYTHON int mxshim_py_count(void);
-MXSHIM_IN_PYTHON const MXShimRegistration *mxshim_py_registration(int index);
+MXSHIM_IN_PYTHON const MXShimOp *mxshim_py_registration(int index);
 MXSHIM_IN_PYTHON int mxshim_py_arity(const MXShimRequest *request, int *inputs, int *outputs);
 MXSHIM_IN_PYTHON int mxshim_py_mutated(const MXShimRequest *request, int **indices, int *count);
 MXSHIM_IN_PYTHON int mxshim_py_dtypes(const MXShimRequest *request, int *inputs, int num_inputs,
@@ -44,7 +44,7 @@ typedef struct {
 typedef struct {
   int is_forward;
   MXShimTensors inputs, outputs;
-  const MXShimCall *call; /* NULL unless the host is ours */
+  const MXShimRun *run; /* NULL unless the host is ours */
 } MXShimWork;
 
 /* What runs on every call, and so is written against Python's C API. A `kernel` is one strong

@@ -18,26 +18,29 @@ static void give_back(struct Slot *slot) {
   slot->block = NULL;
 }
 
-static void *take(size_t size, bool zero) {
+static struct Slot *kept_block(size_t size) {
   for (struct Slot *slot = slots; slot < slots + SLOTS; slot++) {
-    void *block = slot->block;
-    if (!block || slot->size != size) continue;
-    slot->block = NULL;
-    if (!zero) return block;
-    Py_BEGIN_ALLOW_THREADS
-    memset(block, 0, size);
-    Py_END_ALLOW_THREADS
-    return block;
+    if (slot->block && slot->size == size) return slot;
   }
-  void *block = zero ? numpys.calloc(numpys.ctx, size, 1) : numpys.malloc(numpys.ctx, size);
-  for (int i = 0; !block && i < SLOTS; i++) give_back(slots + i); /* for the caller's next try */
+  return NULL;
+}
+
+/* After a failure, every kept block goes back, for the sake of the caller's next try. */
+static void *or_give_all_back(void *block) {
+  for (int i = 0; !block && i < SLOTS; i++) give_back(slots + i);
   return block;
 }
 
-static void *take_any(void *Py_UNUSED(context), size_t size) { return take(size, false); }
+static void *take(void *context, size_t size) {
+  struct Slot *slot = kept_block(size);
+  if (!slot) return or_give_all_back(numpys.malloc(context, size));
+  void *block = slot->block;
+  slot->block = NULL;
+  return block;
+}
 
-static void *take_zeroed(void *Py_UNUSED(context), size_t count, size_t size) {
-  return take(count * size, true);
+static void *take_zeroed(void *context, size_t count, size_t size) {
+  return or_give_all_back(numpys.calloc(context, count, size));
 }
 
 static void keep(void *Py_UNUSED(context), void *block, size_t size) {
@@ -63,7 +66,7 @@ static PyObject *recycler(void) {
   if (capsule) return capsule;
   const PyDataMem_Handler *usual = PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler");
   numpys = usual->allocator;
-  handler.allocator = (PyDataMemAllocator){numpys.ctx, take_any, take_zeroed, numpys.realloc, keep};
+  handler.allocator = (PyDataMemAllocator){numpys.ctx, take, take_zeroed, numpys.realloc, keep};
   return capsule = PyCapsule_New(&handler, "mem_handler", NULL);
 }
 
@@ -89,25 +92,28 @@ static PyObject *large_array(PyArray_Descr *dtype, int ndim, const npy_intp *sha
 }
 
 static inline PyObject *plain_array(PyArray_Descr *dtype, int ndim, const npy_intp *shape,
-                                    size_t size, bool zero) {
+                                    size_t size, bool *zeroed) {
+  /* A large block that is new comes from the system, whose pages start as zeros. */
+  const bool zero = zeroed && (*zeroed = size >= SMALLEST_KEPT && !kept_block(size));
   if (size >= SMALLEST_KEPT) return large_array(dtype, ndim, shape, zero);
   Py_INCREF(dtype);
-  PyObject *array = PyArray_SimpleNewFromDescr(ndim, shape, dtype);
-  if (array && zero) memset(PyArray_DATA((PyArrayObject *)array), 0, size);
-  return array;
+  return PyArray_SimpleNewFromDescr(ndim, shape, dtype);
 }
 
 PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_t alignment,
-                    bool zero) {
-  npy_intp size = size_in_bytes(dtype, ndim, shape);
+                    bool *zeroed) {
+  npy_intp size = PyDataType_ELSIZE(dtype);
+  for (int axis = 0; axis < ndim; axis++) size *= shape[axis];
   if (alignment <= _Alignof(max_align_t)) { /* what NumPy's default allocator gives */
-    PyObject *array = plain_array(dtype, ndim, shape, size, zero);
-    if (!array || is_aligned((PyArrayObject *)array, alignment)) return array;
+    PyObject *array = plain_array(dtype, ndim, shape, size, zeroed);
+    if (!array || !((uintptr_t)PyArray_DATA((PyArrayObject *)array) & (alignment - 1))) {
+      return array;
+    }
     Py_DECREF(array);
   }
   size += alignment;
   PyArray_Descr *bytes = PyArray_DescrFromType(NPY_UINT8);
-  PyObject *block = plain_array(bytes, 1, &size, size, zero);
+  PyObject *block = plain_array(bytes, 1, &size, size, zeroed);
   Py_DECREF(bytes);
   if (!block) return NULL;
   char *data = PyArray_DATA((PyArrayObject *)block);
@@ -135,7 +141,10 @@ PyObject *array_for_python(PyObject *Py_UNUSED(module), PyObject *args) {
   npy_intp room = NPY_MAX_INTP / 16; /* so that no size wraps round */
   for (int i = 0; i < ndim && i < MXSHIM_MAX_NDIM; i++) room /= shape[i] ? shape[i] : 1;
   if (ndim > MXSHIM_MAX_NDIM || room <= 0) return PyErr_NoMemory();
-  return array_new(dtype, ndim, shape, alignment, zero);
+  bool zeroed = false;
+  PyArrayObject *array = (PyArrayObject *)array_new(dtype, ndim, shape, alignment, zero ? &zeroed : NULL);
+  if (array && zero && !zeroed) memset(PyArray_DATA(array), 0, PyArray_NBYTES(array));
+  return (PyObject *)array;
 }
 
 PyObject *data_address(PyObject *Py_UNUSED(module), PyObject *array) {

@@ -1,9 +1,9 @@
 /* Small pieces for calling Python, and for being called by it. */
 #include "python/fastcall.h"
 
-PyObject *raise_status(PyObject *subject, int status, int failed_in) {
-  Py_XDECREF(PyObject_CallMethod(subject, "_fail", "ii", status, failed_in));
-  forget_failure(); /* `_fail` takes it, unless memory runs out first */
+PyObject *raise_fault(PyObject *subject) {
+  succeeded(PyObject_CallMethod(subject, "_fail", NULL));
+  mxshim_fault_clear(); /* `_fail` takes the fault, unless memory runs out first. */
   return NULL;
 }
 
@@ -11,6 +11,14 @@ PyObject *tuple_of(PyObject *const *items, Py_ssize_t count) {
   PyObject *tuple = PyTuple_New(count);
   for (Py_ssize_t i = 0; tuple && i < count; i++) PyTuple_SET_ITEM(tuple, i, Py_NewRef(items[i]));
   return tuple;
+}
+
+PyObject *dict_of(PyObject *keywords, PyObject *const *values) {
+  PyObject *dict = PyDict_New();
+  for (Py_ssize_t i = 0; dict && keywords && i < PyTuple_GET_SIZE(keywords); i++) {
+    if (PyDict_SetItem(dict, PyTuple_GET_ITEM(keywords, i), values[i])) Py_CLEAR(dict);
+  }
+  return dict;
 }
 
 bool call_finally(PyObject *function, PyObject *const *args, size_t count) {
@@ -25,13 +33,10 @@ bool call_finally(PyObject *function, PyObject *const *args, size_t count) {
 PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last,
                               PyObject *const *args, Py_ssize_t num_positional,
                               PyObject *keywords) {
-  PyObject *positional = tuple_of(args, num_positional), *named = PyDict_New(), *result = NULL;
-  PyObject *name = PyUnicode_InternFromString(method);
-  bool ok = positional && named && name;
-  for (Py_ssize_t i = 0; ok && keywords && i < PyTuple_GET_SIZE(keywords); i++) {
-    ok = !PyDict_SetItem(named, PyTuple_GET_ITEM(keywords, i), args[num_positional + i]);
-  }
-  if (ok) result = PyObject_CallMethodObjArgs(self, name, positional, named, last, NULL);
+  PyObject *positional = tuple_of(args, num_positional);
+  PyObject *named = positional ? dict_of(keywords, args + num_positional) : NULL;
+  PyObject *name = named ? PyUnicode_InternFromString(method) : NULL;
+  PyObject *result = name ? PyObject_CallMethodObjArgs(self, name, positional, named, last, NULL) : NULL;
   Py_XDECREF(positional);
   Py_XDECREF(named);
   Py_XDECREF(name);

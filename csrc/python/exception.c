@@ -1,16 +1,20 @@
-/* Carrying a Python exception through C frames, inside this thread's failure. */
+/* Carrying a Python exception through C frames, inside this thread's fault. */
 #include "python/fastcall.h"
 
 void release_object(void *object) {
-  PASS_GATE(open);
+  MXSHIM_PASS_GATE(open);
   if (!open) return;
   const PyGILState_STATE gil = PyGILState_Ensure();
   Py_DECREF((PyObject *)object);
   PyGILState_Release(gil);
 }
 
+static void record(PyObject *exception) {
+  mxshim_fault_set((MXShimFault){MXSHIM_RAISED, .exception = exception, .release = release_object});
+}
+
 PyObject *exception_record(PyObject *Py_UNUSED(module), PyObject *exception) {
-  api->failure_set((MXShimFailure){MXSHIM_RAISED, NULL, Py_NewRef(exception), release_object});
+  record(Py_NewRef(exception));
   Py_RETURN_NONE;
 }
 
@@ -21,12 +25,9 @@ void exception_record_current(void) {
   if (traceback) PyException_SetTraceback(exception, traceback);
   Py_DECREF(type);
   Py_XDECREF(traceback);
-  api->failure_set((MXShimFailure){MXSHIM_RAISED, NULL, exception, release_object});
+  record(exception);
 }
 
-PyObject *exception_take(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-  const MXShimFailure failure = api->failure_take();
-  if (failure.exception) return failure.exception;
-  api->failure_set(failure);
-  Py_RETURN_NONE;
+PyObject *exception_of_fault(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+  return Py_NewRef((PyObject *)mxshim_fault()->exception ?: Py_None);
 }

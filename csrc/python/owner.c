@@ -13,9 +13,10 @@ static int without_gil(int (*action)(MXShimOwner *), MXShimOwner *owner) {
 PyObject *owner_wrap(MXShimOwner *native, PyObject *maker) {
   Owner *self = PyObject_New(Owner, &OwnerType);
   if (!self) {
-    PyErr_Clear(); /* the destructor may run Python */
-    if (without_gil(api->owner_close, native)) forget_failure(); /* freeing spares a GPU state */
-    without_gil(api->owner_free, native);
+    PyErr_Clear(); /* The destructor may run Python code. */
+    /* Freeing alone would leave a GPU state undestroyed. */
+    if (without_gil(mxshim_owner_close, native)) mxshim_fault_clear();
+    without_gil(mxshim_owner_free, native);
     return PyErr_NoMemory();
   }
   self->native = native;
@@ -26,42 +27,33 @@ PyObject *owner_wrap(MXShimOwner *native, PyObject *maker) {
 PyObject *own(PyObject *Py_UNUSED(module), PyObject *args) {
   unsigned long long pointer, destroy;
   if (!PyArg_ParseTuple(args, "KK", &pointer, &destroy)) return NULL;
-  MXShimOwner *native = api->owner_new(MXSHIM_KIND_HANDLE, (void *)pointer, (MXShimDestroy)destroy);
+  MXShimOwner *native = mxshim_owner_new((void *)pointer, (MXShimDestroy)destroy);
   if (native) return owner_wrap(native, Py_None);
   Py_BEGIN_ALLOW_THREADS
-  ((MXShimDestroy)destroy)((void *)pointer); /* the caller has given it up */
+  ((MXShimDestroy)destroy)((void *)pointer); /* The caller has given the pointer up. */
   Py_END_ALLOW_THREADS
   return PyErr_NoMemory();
 }
 
-int owner_or_none(PyObject *object, void *owner) {
-  if (object != Py_None && !Py_IS_TYPE(object, &OwnerType)) {
-    PyErr_BadArgument();
-    return 0;
-  }
-  *(Owner **)owner = object == Py_None ? NULL : (Owner *)object;
-  return 1;
-}
-
 static PyObject *owner_close(PyObject *object, PyObject *Py_UNUSED(arguments)) {
   Owner *self = (Owner *)object;
-  const int status = without_gil(api->owner_close, self->native);
-  return status ? raise_status(self->maker, status, MXSHIM_IN_DESTRUCTOR) : Py_NewRef(Py_None);
+  const int status = without_gil(mxshim_owner_close, self->native);
+  return status ? raise_fault(self->maker) : Py_NewRef(Py_None);
 }
 
 static PyObject *owner_closed(PyObject *self, void *Py_UNUSED(closure)) {
-  return PyBool_FromLong(api->owner_is_closed(((Owner *)self)->native));
+  return PyBool_FromLong(!mxshim_owner_get(((Owner *)self)->native));
 }
 
 static void owner_dealloc(PyObject *object) {
   Owner *self = (Owner *)object;
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
-  const int status = without_gil(api->owner_free, self->native);
+  const int status = without_gil(mxshim_owner_free, self->native);
   if (status && self->maker == Py_None) {
-    forget_failure(); /* left by a call that the destructor recovered from */
+    mxshim_fault_clear(); /* It was left by a call that the destructor recovered from. */
   } else if (status) {
-    raise_status(self->maker, status, MXSHIM_IN_DESTRUCTOR);
+    raise_fault(self->maker);
     PyErr_WriteUnraisable(NULL);
   }
   PyErr_Restore(type, value, traceback);

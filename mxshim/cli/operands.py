@@ -8,8 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from mxshim.dtype import CODE_OF_DTYPE, DTYPE_OF_CODE, SUPPORTED
-from mxshim.host.inference import MAX_DIMENSION, MAX_NDIM
-from mxshim.tensor import Array, TensorSpec
+from mxshim.tensor import MAX_DIMENSION, MAX_NDIM, Array, TensorSpec
 from mxshim.testing.inputs import require_room
 
 _DTYPES = {dtype.name: dtype for dtype in DTYPE_OF_CODE.values()}

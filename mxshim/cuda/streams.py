@@ -1,4 +1,4 @@
-"""What mxshim keeps for each stream: random states, and whatever its kernels may still be using."""
+"""What mxshim keeps for each stream: RNG states, and whatever its kernels may still be using."""
 
 import collections
 import operator
@@ -11,7 +11,7 @@ from mxshim.cuda import driver, philox
 from mxshim.cuda.event import Event, on_device
 from mxshim.cuda.pool import EventPool, Ticket
 
-# One more stream than this makes the host wait for the device, so that sets can be dealt again.
+# One more stream than this makes the host wait for the device, so that RNG states can be reused.
 MOST_STREAMS = 64
 # The host gets no further ahead of a stream than this many calls that each `keep` something.
 MOST_KEPT = 16
@@ -20,47 +20,56 @@ _SIZE = operator.attrgetter("size")
 _lock = threading.RLock()
 _devices: dict[int, "Device"] = {}
 _seed: int | None = None
-# The lanes that hold something.
-busy: dict["Lane", None] = {}
+# The streams that hold something.
+busy: dict["StreamResources", None] = {}
 # A forked child cannot use its parent's CUDA, not even to free anything, so that stays here.
 _inherited: list[object] = []
 
 
 class Block(NamedTuple):
-    """Device memory from a framework. Its array would be slow to give the other three."""
+    """Device memory from a framework. Asking its array for the address would be slow."""
 
     array: Any
-    array_type: type
+    adapter: object
     address: int
     size: int
 
 
-class Lane:
-    """One stream. Kernels on two streams may run at once, so each has its own random states.
+class StreamResources:
+    """What one stream holds. Two streams may run at once, so each has its own RNG states.
 
     Its methods expect its device to be current.
     """
 
-    __slots__ = ("_blocks", "_event", "_handle", "_kept", "capturing", "pool", "random", "stream")
+    __slots__ = (
+        "_blocks",
+        "_event",
+        "_event_handle",
+        "_kept",
+        "capturing",
+        "handle",
+        "pool",
+        "rng",
+    )
 
-    def __init__(self, pool: EventPool, stream: int, random: int, capturing: bool) -> None:
-        self.pool, self.stream, self.random = pool, stream, random
-        self.capturing = capturing  # a stream has another lane while its work goes into a graph
+    def __init__(self, pool: EventPool, stream: int, rng: int, capturing: bool) -> None:
+        self.pool, self.handle, self.rng = pool, stream, rng
+        self.capturing = capturing  # A stream has another set while it is being captured.
         self._blocks: list[Block] = []
         self._event: Event | None = None  # after the last launch that used any of those
         self._kept: collections.deque[tuple[Ticket, object]] = collections.deque()
 
-    def lend(self, size: int, array_type: type) -> Block | None:
+    def lend(self, size: int, adapter: object) -> Block | None:
         """Return the smallest held block that is large enough, or None.
 
-        A stream runs its kernels in turn, so its next call can have these at once. Memory then
+        A stream runs its kernels in order, so its next call can have these at once. Memory then
         follows the size of one call, and not how far the host has run ahead.
         """
         if not self._blocks:
             return None
         with _lock:
             for index, block in enumerate(self._blocks):
-                if block.size >= size and block.array_type is array_type:
+                if block.size >= size and block.adapter is adapter:
                     return self._blocks.pop(index)
         return None
 
@@ -73,14 +82,14 @@ class Lane:
             if blocks:
                 if self._event is None:
                     self._event = Event(self.pool.device)
-                    self._handle = self._event.get_event().handle
-                driver.record_event(self._handle, self.stream)
+                    self._event_handle = self._event.get_event().handle
+                driver.record_event(self._event_handle, self.handle)
                 self._blocks += blocks
                 self._blocks.sort(key=_SIZE)
                 busy[self] = None
                 if len(busy) == 1 and not self._kept and len(self._blocks) == len(blocks):
                     return
-            finished = [lane.take_finished() for lane in list(busy)]
+            finished = [resources.take_finished() for resources in list(busy)]
         del finished  # outside the lock, as it runs the states' destructors
 
     def keep(self, held: object, ticket: Ticket | None = None) -> None:
@@ -91,15 +100,15 @@ class Lane:
         if self.capturing:
             return
         with _lock:
-            self._kept.append((ticket or self.pool.record(self.stream), held))
+            self._kept.append((ticket or self.pool.record(self.handle), held))
             busy[self] = None
             overdue = self._kept[-MOST_KEPT - 1][0] if len(self._kept) > MOST_KEPT else None
         if overdue:
             overdue.synchronize()
 
-    def random_states(self) -> bytes | None:
+    def rng_states(self) -> bytes | None:
         """Wait for the stream, and return its states. During a capture there is no telling."""
-        return None if self.capturing else driver.download(self.random, philox.SIZE, self.stream)
+        return None if self.capturing else driver.download(self.rng, philox.SIZE, self.handle)
 
     def take_finished(self) -> list[object]:
         finished: list[object] = []
@@ -117,24 +126,26 @@ class Device:
     def __init__(self, number: int) -> None:
         self.number = number
         self.pool = EventPool(number)
-        self.lanes: dict[int, Lane] = {}
-        self._sets: list[int] = []  # of random states, dealt to streams in the order that they come
+        self.streams: dict[int, StreamResources] = {}
+        self._sets: list[int] = []  # of RNG states, given to streams as they appear
         self._key = self._new_key()
 
-    def add_lane(self, key: int, stream: int) -> Lane:
+    def add_stream(self, key: int, stream: int) -> StreamResources:
         capturing = key < 0
-        if len(self.lanes) >= MOST_STREAMS and not capturing:
+        if len(self.streams) >= MOST_STREAMS and not capturing:
             driver.synchronize()
-            self.lanes.clear()
-        index = len(self.lanes)
+            self.streams.clear()
+        index = len(self.streams)
         if index == len(self._sets):
             self._sets.append(self._fill(index, None))
-        lane = self.lanes[key] = Lane(self.pool, stream, self._sets[index], capturing)
-        return lane
+        resources = self.streams[key] = StreamResources(
+            self.pool, stream, self._sets[index], capturing
+        )
+        return resources
 
     def reseed(self) -> None:
         driver.synchronize()
-        self.lanes.clear()
+        self.streams.clear()
         self._key = self._new_key()
         for index, address in enumerate(self._sets):
             self._fill(index, address)
@@ -146,14 +157,14 @@ class Device:
         return driver.upload(philox.states(self._key, index * philox.COUNT), address)
 
 
-def find(device: int, key: int, stream: int) -> Lane:
-    """Return the lane of a stream on the current device. launch.c gives the key."""
+def find(device: int, key: int, stream: int) -> StreamResources:
+    """Return the resources of a stream on the current device. launch.c gives the key."""
     try:
-        return _devices[device].lanes[key]
+        return _devices[device].streams[key]
     except KeyError:
         with _lock:
             found = _devices.get(device) or _devices.setdefault(device, Device(device))
-            return found.lanes.get(key) or found.add_lane(key, stream)
+            return found.streams.get(key) or found.add_stream(key, stream)
 
 
 def synchronize() -> None:
@@ -161,7 +172,7 @@ def synchronize() -> None:
     for number in list(_devices):
         on_device(number, driver.synchronize)
     with _lock:
-        finished = [lane.take_finished() for lane in list(busy)]
+        finished = [resources.take_finished() for resources in list(busy)]
     del finished
 
 

@@ -1,63 +1,56 @@
 """Attributes as a library receives them: the text that MXNet, on NumPy 1, made of each value."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from mxshim._fastcall import pack
+from mxshim.abi import lib
 from mxshim.dtype import DataType
+from mxshim.faults import take_fault
 
-# Each name and each value in UTF-8 with a NUL after it, and the number of attributes.
-Attrs = tuple[bytes, int]
-NO_ATTRS: Attrs = (b"", 0)
+__all__ = ["Attrs", "merge", "pack", "refuse", "spell", "unpack"]
 
-MAX_BYTES = 2**20  # of a call's attributes, as the library receives them
-_TOO_LARGE = f"a call's attributes can take up to {MAX_BYTES >> 20} MiB in all"
+# Each name and each value in UTF-8, with a NUL after it. C's `pack` makes these of keywords. It
+# spells numbers, strings and None by itself, and comes here for the rest.
+Attrs = bytes
 
-_PLAIN = frozenset({int, float, bool, type(None)})
-
-
-def pack(op_name: str, keywords: dict[str, Any]) -> Attrs:
-    """Spell a call's keywords, those inside its `attrs=` included."""
-    if "attrs" in keywords:
-        keywords = _flattened(op_name, keywords)
-    if not keywords:
-        return NO_ATTRS
-    packed, room = [], MAX_BYTES
-    for name, value in keywords.items():
-        try:
-            text = str(value) if type(value) in _PLAIN else _spell(value, room, nested=False)
-            if "\0" in text or "\0" in name:
-                raise ValueError("it holds a NUL character, which would cut it short")
-            packed.append(f"{name}\0{text}\0".encode(errors="surrogateescape"))
-            if (room := room - len(packed[-1])) < 0:
-                raise ValueError(_TOO_LARGE)
-        except TypeError as error:
-            raise TypeError(f"{op_name}: attribute {name!r:.60}: {error}") from None
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{op_name}: attribute {name!r:.60}: {error}") from None
-    return b"".join(packed), len(packed)
+_TOO_LARGE = f"a call's attributes can take up to {lib.MXSHIM_MAX_ATTRS_SIZE >> 20} MiB in all"
 
 
 def unpack(attrs: Attrs) -> dict[str, str]:
     """Return what `pack` takes as `attrs=` to give `attrs` again."""
-    parts = attrs[0].decode(errors="surrogateescape").split("\0")
+    parts = attrs.decode(errors="surrogateescape").split("\0")
     return dict(zip(parts[::2], parts[1::2], strict=False))
 
 
-def _flattened(op_name: str, keywords: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(keywords)
-    extra = merged.pop("attrs")
-    if extra is None:
-        return merged
+def merge(op_name: str, base: Attrs, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes in `base`, then a call's keywords, then those inside its `attrs=`."""
+    keywords = dict(keywords)
+    if (extra := keywords.pop("attrs", None)) is None:
+        extra = {}
     if not isinstance(extra, Mapping) or not all(isinstance(name, str) for name in extra):
         raise TypeError(f"{op_name}: attrs= must map names (str) to values")
-    if twice := merged.keys() & extra.keys():
+    if twice := keywords.keys() & extra.keys():
         raise TypeError(f"{op_name}: attribute {min(twice)!r} is both a keyword and in attrs=")
-    return {**merged, **extra}
+    return {**unpack(base), **keywords, **extra}
 
 
-def _spell(value: Any, room: int, nested: bool) -> str:
+def refuse(op_name: str, name: str, text: str = "") -> NoReturn:
+    """Raise for an attribute that could not be spelt, or whose `text` cannot be passed."""
+    if (error := take_fault().exception) is None:
+        has_nul = "\0" in text or "\0" in name
+        error = ValueError(
+            "it holds a NUL character, which would cut it short" if has_nul else _TOO_LARGE
+        )
+    if not isinstance(error, TypeError | ValueError | RecursionError):
+        raise error
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    raise kind(f"{op_name}: attribute {name!r:.60}: {error}")
+
+
+def spell(value: Any, room: int, nested: bool = False) -> str:
     if isinstance(value, str):
         return repr(str(value)) if nested else str(value)
     if isinstance(value, np.floating):
@@ -87,7 +80,7 @@ def _spell_each(items: Iterable[Any], room: int) -> list[str]:
     """Stop once `room` is used up: lists that share their items can spell terabytes."""
     parts = []
     for item in items:
-        parts.append(_spell(item, room, nested=True))
+        parts.append(spell(item, room, nested=True))
         if (room := room - len(parts[-1]) - 2) < 0:
             raise ValueError(_TOO_LARGE)
     return parts

@@ -1,85 +1,158 @@
-"""Running a plan on CUDA arrays: on their library's current stream, and without waiting for it."""
+"""Python's part of launching a plan on a CUDA stream: its memory, its state and its errors."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
+from mxshim import _fastcall
+from mxshim._fastcall import Plan
+from mxshim.abi import address_of, ffi
+from mxshim.arrays.adapter import GpuAdapter
+from mxshim.cuda import driver, streams
 from mxshim.cuda.event import on_device
-from mxshim.cuda.streams import Block, Lane
-from mxshim.host.foreign import Foreign
-from mxshim.host.gpu_state import GpuState
-from mxshim.host.launch import Launch
-from mxshim.host.plan import Plan
-from mxshim.host.planner import Planner
-from mxshim.host.runner import Runner
-from mxshim.tensor import Array
+from mxshim.cuda.streams import Block, StreamResources
+from mxshim.errors import OpError, WorkspaceError
+from mxshim.host import random
+from mxshim.host.gpu_state import GpuState, TransientState
+from mxshim.host.messages import context
+from mxshim.loader.cudart import CudaRuntime
+from mxshim.tensor import Spec
+
+_BLOCK_ALIGNMENT = 256  # CUDA promises this much, and the frameworks' allocators keep to it.
+
+_State = TypeVar("_State", GpuState, TransientState)
+
+streams.reseed(random.latest)
+random.listeners.append(streams.reseed)
 
 
-class Launcher(Foreign):
-    __slots__ = ("gpu", "launch")
+class Memory:
+    """An array library's memory on one device, aligned as a plan wants."""
 
-    def __init__(self, planner: Planner, plan: Plan, kind: Any) -> None:
-        assert plan.gpu is not None
-        self.plan, self.kind, self.gpu = plan, kind, plan.gpu
-        self.launch = Launch(planner, plan, kind, plan.gpu)
+    __slots__ = ("adapter", "alignment", "gpu", "slack")
 
-    def engine(self) -> Launch:
-        return self.launch
+    def __init__(self, adapter: GpuAdapter, gpu: int, alignment: int) -> None:
+        self.adapter, self.gpu, self.alignment = adapter, gpu, alignment
+        self.slack = max(alignment - _BLOCK_ALIGNMENT, 0)
 
-    def finish(self, state: GpuState | None, arrays: Sequence[Any]) -> Any:
-        if 1 in (unfit := self.unfit(*arrays)):
-            return on_device(self.gpu, _Staging(self).stage, state, arrays, unfit)
-        return self.run_fit(state, arrays)
+    def allocator(self, spec: Spec) -> Callable[[], Any]:
+        allocate = self.adapter.allocator(spec, self.gpu)
+        return (lambda: self.empty_like(allocate())) if self.slack else allocate
 
-    def run_fit(self, state: GpuState | None, arrays: Sequence[Any]) -> Any:
+    def empty_like(self, array: Any) -> Any:
+        return self.carve(self.adapter.block(array.nbytes + self.slack, self.gpu), array)
+
+    def carve(self, block: Any, like: Any) -> Any:
+        start = -self.adapter.address(block) % self.alignment
+        return block[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
+
+    def borrow(self, stream: StreamResources, blocks: list[Block], size: int) -> Block:
+        """Return a block, which is added to `blocks` for the stream to hold after the launch."""
+        adapter, size = self.adapter, size + self.slack or 1
+        if (block := stream.lend(size, adapter)) is None:
+            # A block has up to an eighth to spare, so that a slowly growing size needs few.
+            size += -size % (1 << max(size.bit_length() - 4, 0))
+            array = on_device(self.gpu, adapter.block, size, self.gpu)  # Any thread may be asking.
+            block = Block(array, adapter, adapter.address(array), size)
+        blocks.append(block)
+        return block
+
+
+class Launcher(_fastcall.Launcher):
+    """One plan's launches, on one library's arrays. launch.c calls the private methods.
+
+    The plan holds its launcher, so the methods are given the plan, and no cycle forms.
+    """
+
+    __slots__ = ("draws_nothing", "memory", "runtime")
+    memory: Memory
+    runtime: CudaRuntime | None
+    draws_nothing: bool  # whether a launch has been seen to leave the RNG states alone
+
+    def __new__(cls, plan: Plan, adapter: GpuAdapter) -> "Launcher":
+        gpu = plan.gpu
+        assert gpu is not None
+        memory, runtime = (
+            Memory(adapter, gpu, plan.alignment),
+            plan.registration.library.cuda_runtime,
+        )
+        self = super().__new__(
+            cls,
+            driver.table(gpu),
+            address_of(runtime.last_error) if runtime else 0,
+            tuple(map(memory.allocator, plan.outputs)),
+            adapter.address,
+            functools.partial(adapter.stream, gpu),
+            functools.partial(streams.find, gpu),
+            _end,
+            streams.busy,
+        )
+        self.memory, self.runtime, self.draws_nothing = memory, runtime, False
+        return self
+
+    def keep(self, plan: Plan, arrays: object) -> None:
+        """Keep `arrays` until the current stream has done what it has been given."""
+        on_device(self.memory.gpu, lambda: self.stream(plan).keep(arrays))
+
+    def rng_states(self, plan: Plan) -> bytes | None:
+        return on_device(self.memory.gpu, lambda: self.stream(plan).rng_states())
+
+    def _new_state(self, plan: Plan, any_shape: bool) -> GpuState:
+        return on_device(self.memory.gpu, lambda: self._create(plan, GpuState, any_shape))
+
+    def _create(self, plan: Plan, holder: type[_State], any_shape: bool) -> _State:
         try:
-            return self.launch.run(state, *arrays)
-        finally:
-            self.report_writes(arrays)
+            state = holder(functools.partial(plan.new_owner, any_shape), self.memory.gpu)
+        finally:  # The error is read even after a failure, or the next call would be blamed.
+            code = self.runtime and self.runtime.last_error()
+        if code:
+            with contextlib.closing(state):  # The traceback would otherwise keep the state.
+                self._kernel_failed(plan, code, "state creation")
+        return state
 
-    def keep(self, copies: object) -> None:
-        """Keep `copies` until the current stream has done what it has been given."""
-        on_device(self.gpu, lambda: self.launch.lane().keep(copies))
+    def _begin(
+        self, plan: Plan, stream: StreamResources, given: GpuState | None
+    ) -> tuple[object, _fastcall.Owner | None]:
+        if stream.capturing:
+            raise OpError(
+                f"{plan.registration.name} has a state, which a CUDA graph would not advance on "
+                "replay; call it outside the capture"
+            )
+        state = given or self._create(plan, TransientState, False)
+        return state, state.begin(stream)
 
-    def random_states(self) -> bytes | None:
-        return on_device(self.gpu, lambda: self.launch.lane().random_states())
+    def _empty_like(self, array: Any) -> Any:
+        return self.memory.empty_like(array)
 
-    def create_state(self) -> GpuState:
-        return self.launch.create_state()
+    def _borrow_like(self, stream: StreamResources, blocks: list[Block], array: Any) -> Any:
+        return self.memory.carve(self.memory.borrow(stream, blocks, array.nbytes).array, array)
 
-    def empty_like(self, array: Any, /) -> Any:
-        return self.launch.memory.empty_like(array)
-
-    def copy(self, array: Any) -> Any:
-        return on_device(self.gpu, super().copy, array)
-
-    def run_keeping(self, state: Any, inputs: Sequence[Any], unfit: bytes) -> tuple[Any, list[Any]]:
-        return on_device(self.gpu, super().run_keeping, state, inputs, unfit)
-
-
-class _Staging(Runner):
-    """One call that needs copies, with the blocks that it borrows for them."""
-
-    __slots__ = ("_blocks", "_lane", "_route", "plan")
-    plan: Plan
-    _lane: Lane
-
-    def __init__(self, route: Launcher) -> None:
-        self._route, self.plan = route, route.plan
-        self._blocks: list[Block] = []
-
-    def stage(self, state: GpuState | None, arrays: Sequence[Any], unfit: bytes) -> Any:
-        self._lane = self._route.launch.lane()
+    def _workspace(
+        self, plan: Plan, stream: StreamResources, blocks: list[Block], size: int
+    ) -> int:
+        memory = self.memory
         try:
-            return self._stage(state, arrays, unfit)
-        finally:
-            self._lane.settle(self._blocks)
+            address = memory.borrow(stream, blocks, size).address
+        except (MemoryError, RuntimeError) as error:
+            cause = f"no GPU memory for a workspace of {size} bytes: {error}"
+            raise WorkspaceError(f"{context(plan)}: {cause}") from None
+        return address + -address % memory.alignment
 
-    def layouts(self, arrays: Sequence[Any]) -> list[Array]:
-        return self._route.layouts(arrays)
+    def _kernel_failed(self, plan: Plan, code: int, phase: str = "") -> NoReturn:
+        assert self.runtime
+        text = ffi.string(self.runtime.error_text(code)).decode()
+        raise OpError(f"{context(plan, phase)}: CUDA error {code}, {text}")
 
-    def empty_like(self, array: Any, /) -> Any:
-        memory = self._route.launch.memory
-        return memory.carve(memory.borrow(self._lane, self._blocks, array.nbytes).array, array)
+    def _driver_failed(self, plan: Plan, code: int) -> NoReturn:
+        raise driver.error(f"{context(plan)}: a call to CUDA's driver", code)
 
-    def run(self, state: Any, /, *arrays: Any) -> Any:
-        return self._route.run_fit(state, arrays)
+
+def _end(
+    stream: StreamResources, blocks: list[Block], state: GpuState | TransientState | None
+) -> None:
+    """Follow a launch that had a state or blocks, or that found some stream holding those."""
+    if state:
+        state.end(stream)
+    if blocks or streams.busy:
+        stream.settle(blocks)

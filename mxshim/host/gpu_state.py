@@ -13,9 +13,9 @@ from mxshim._fastcall import Owner
 from mxshim.cuda import driver
 from mxshim.cuda.event import Event, on_device
 from mxshim.cuda.pool import Ticket
-from mxshim.cuda.streams import Lane
+from mxshim.cuda.streams import StreamResources
 
-_open: weakref.WeakValueDictionary[int, "GpuState | PassingState"] = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[int, "GpuState | TransientState"] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 
@@ -29,10 +29,10 @@ class GpuState:
         "__weakref__",
         "_event",
         "_handle",
-        "_lane",
         "_lock",
         "_owner",
         "_process",
+        "_stream",
         "_weak",
         "lasting",
     )
@@ -45,7 +45,7 @@ class GpuState:
         self._owner = create()
         self._lock = threading.RLock()
         self._process = os.getpid()
-        self._lane: Lane | None = None  # of its last launch
+        self._stream: StreamResources | None = None  # of its last launch
         # Whether a user holds it. If not, its stream does, so that nobody has to wait for it.
         self.lasting = False
         _open[next(_serials)] = self
@@ -57,29 +57,29 @@ class GpuState:
     def closed(self) -> bool:
         return self._owner.closed
 
-    def begin(self, lane: Lane) -> Owner:
-        """Put a launch on `lane` after the last one. No other can begin until `end`."""
+    def begin(self, stream: StreamResources) -> Owner:
+        """Put a launch on `stream` after the last one. No other can begin until `end`."""
         self._lock.acquire()
         try:
-            if lane is not self._lane and not self._event.closed:
-                driver.wait_for_event(lane.stream, self._handle)
+            if stream is not self._stream and not self._event.closed:
+                driver.wait_for_event(stream.handle, self._handle)
         except BaseException:
             self._lock.release()
             raise
         return self._owner
 
-    def end(self, lane: Lane) -> None:
+    def end(self, stream: StreamResources) -> None:
         try:
             if not self._event.closed:
-                driver.record_event(self._handle, lane.stream)
-                self._lane = lane
+                driver.record_event(self._handle, stream.handle)
+                self._stream = stream
         finally:
             self._lock.release()
         if not self.lasting:
-            lane.keep(self, Ticket(self._weak, 0))
+            stream.keep(self, Ticket(self._weak, 0))
 
-    def close(self, patience: float = -1) -> None:
-        if self._process == os.getpid() and self._lock.acquire(timeout=patience):
+    def close(self, timeout: float = -1) -> None:
+        if self._process == os.getpid() and self._lock.acquire(timeout=timeout):
             try:
                 if not self._event.closed:
                     on_device(self._event.device, self._destroy)
@@ -97,7 +97,7 @@ class GpuState:
             self.close()
 
 
-class PassingState:
+class TransientState:
     """The same for a plain call. With one launch and no user, it needs no event or lock."""
 
     __slots__ = ("__weakref__", "_gpu", "_owner", "_ticket")
@@ -108,17 +108,17 @@ class PassingState:
         self._owner: Owner | None = None
         self._owner = create()
 
-    def begin(self, lane: Lane) -> Owner | None:
-        if lane.stream:  # after its creator's work
-            lane.pool.record().wait(lane.stream)
+    def begin(self, stream: StreamResources) -> Owner | None:
+        if stream.handle:  # after its creator's work
+            stream.pool.record().wait(stream.handle)
         return self._owner
 
-    def end(self, lane: Lane) -> None:
-        self._ticket = lane.pool.record(lane.stream)
+    def end(self, stream: StreamResources) -> None:
+        self._ticket = stream.pool.record(stream.handle)
         _open[next(_serials)] = self  # only now, as there is no lock to keep exit from its call
-        lane.keep(self, self._ticket)
+        stream.keep(self, self._ticket)
 
-    def close(self, patience: float = -1) -> None:
+    def close(self, timeout: float = -1) -> None:
         if self._owner:
             on_device(self._gpu, self._destroy, self._owner)
 
@@ -133,7 +133,7 @@ class PassingState:
             owner.close()
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if not is_finalizing():  # a forked child keeps its parent's lanes, and so these
+        if not is_finalizing():  # a forked child keeps its parent's streams, which hold these
             self.close()
 
 
@@ -141,7 +141,7 @@ def _close_all() -> None:
     for reference in reversed(_open.valuerefs()):  # in one step, as other threads may add more
         try:
             if state := reference():
-                state.close(patience=1)
+                state.close(timeout=1)
         except RuntimeError as error:  # the others must still close
             print(f"mxshim: at exit: {error}", file=sys.stderr)
 

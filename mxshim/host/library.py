@@ -3,36 +3,19 @@
 import operator
 import os
 import sys
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from mxshim import _fastcall
-from mxshim.abi import ffi
 from mxshim.errors import OpError
+from mxshim.host.binding import LoadedOp, Origin
 from mxshim.host.op import Op
-from mxshim.host.planner import Planner
 from mxshim.loader.registry import NativeLibrary, open_library
 from mxshim.names import Named
 
 MAX_ALIGNMENT = 4096
-
-
-class Origin(NamedTuple):
-    """All that it takes to repeat a `load`. Pickles hold these fields, in this order."""
-
-    path: str
-    digest: str
-    mxnet_version: int | None
-    alignment: int
-    zero_outputs: bool
-    thread_safe: bool
-
-
-# By the MXShimHost that a Library and its operators share.
-origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
 
 
 class GraphTransform:
@@ -63,15 +46,14 @@ class Library(_fastcall.Namespace):
 
     def __init__(self, native: NativeLibrary, origin: Origin) -> None:
         path = Path(origin.path)
-        host = host_for(native, origin.alignment, origin.zero_outputs, origin.thread_safe)
-        self._origin = origins[host] = origin
+        self._origin = origin
         self._ops = Named(
             path.name,
             "operator",
-            {each.name: Op(Planner(native, host, each)) for each in native.ops},
+            {each.name: Op(LoadedOp(each, origin)) for each in native.ops},
         )
         self.path = path
-        self.abi_version = native.abi.number
+        self.abi_version = native.native.abi
         self.ops = MappingProxyType(self._ops)
         self.passes = _transforms("graph pass", native.passes)
         self.partitioners = _transforms("partitioner", native.partitioners)
@@ -123,16 +105,3 @@ def load(
     native, digest = open_library(file, mxnet_version)
     options = (mxnet_version, alignment, bool(zero_outputs), bool(thread_safe))
     return Library(native, Origin(str(file), digest, *options))
-
-
-def host_for(
-    native: NativeLibrary, alignment: int = 1, zero_outputs: bool = True, thread_safe: bool = False
-) -> Any:
-    """Return an MXShimHost. The defaults suit Python operators, which need no alignment."""
-    options = {
-        "library": native.pointer,
-        "exclusive": not thread_safe,
-        "zero_outputs": zero_outputs,
-        "alignment": alignment,
-    }
-    return ffi.new("MXShimHost *", options)

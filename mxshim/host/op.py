@@ -1,79 +1,67 @@
 """An operator, as users call it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from mxshim import _fastcall
-from mxshim.host import routes
 from mxshim.host.attrs import Attrs, pack
-from mxshim.host.operands import gather
-from mxshim.host.planner import Planner
+from mxshim.host.binding import LoadedOp
 from mxshim.host.pullback import Pullback, record
 from mxshim.host.state import State
 from mxshim.loader.registry import Registration
 from mxshim.tensor import TensorSpec
 
 
-class Op(_fastcall.Dispatcher):
+class Op(_fastcall.Binding):
     """An operator: call it as `op(*inputs, out=None, attrs=None, **attributes)`.
 
     One output comes back as an array, and several as a tuple. `out=` takes the same form.
     `attrs=` carries attributes whose names clash with these keywords or with Python's.
     """
 
-    __slots__ = ("__weakref__", "_planner")
-    _planner: Planner
+    __slots__ = ("__weakref__",)
 
-    def __new__(cls, planner: Planner) -> "Op":
-        self = super().__new__(cls, planner.cache, 0, None)
-        self._planner = planner
-        planner.library.live_ops.add(self)
+    def __new__(cls, op: LoadedOp) -> "Op":
+        self = super().__new__(cls, op, b"")
+        op.registration.library.live_ops.add(self)
         return self
 
     @property
     def name(self) -> str:
-        return self._planner.name
+        return self._op.name
 
     @property
     def devices(self) -> tuple[str, ...]:
         """The devices that it has a kernel for, such as `("cpu", "gpu")`."""
-        return tuple(sorted(self._planner.kernels))
+        return tuple(sorted(self._op.registration.devices))
 
     @property
     def is_stateful(self) -> bool:
-        return self._planner.stateful
+        return self._op.registration.stateful
 
     @property
     def has_backward(self) -> bool | None:
         """None for a stateful operator: the ABI tells only when its backward is called."""
-        return None if self.is_stateful else bool(self._planner.registration.backward)
+        return None if self.is_stateful else bool(self._op.registration.backward_devices)
 
     @property
     def infers_storage(self) -> bool:
         """Whether it was written with sparse tensors in mind."""
-        return self._planner.infers_storage
+        return bool(self._op.registration.native.infer_storage)
 
     @property
     def is_subgraph(self) -> bool:
-        return bool(self._planner.registration.functions.is_subgraph)
+        return bool(self._op.registration.native.is_subgraph)
 
     def infer(self, /, *inputs: Any, **attributes: Any) -> tuple[TensorSpec, ...]:
         """Return the outputs' specs for inputs given as arrays or TensorSpecs. No kernel runs."""
-        attrs = self._attrs("infer", attributes)
-        _, specs, _, _, storage = gather(self.name, inputs, specs_will_do=True)
-        return tuple(map(TensorSpec._make, self._planner.infer(attrs, specs, storage)))
+        plan = self._op.plan(self._pack("infer", attributes), inputs, self._op.some_device)
+        return tuple(map(TensorSpec._make, plan.outputs))
 
     def vjp(self, /, *inputs: Any, **attributes: Any) -> tuple[Any, Pullback]:
         """Return the result, and a pullback that maps its gradients to those of the inputs."""
-        planner = self._planner
-        key = _fastcall.signature(planner.serial, *inputs, **attributes)
-        tensors: Sequence[Any] = inputs
-        if (route := planner.cache.get(key)) is None:
-            route, tensors = routes.forward(planner, self._attrs("vjp", attributes), inputs)
-            planner.warn_if_states_leak()
-            if key is not None:
-                planner.remember(key, route, route.plan.attrs, len(inputs))
-        return record(planner, route, route.create_state() if planner.stateful else None, tensors)
+        if "out" in attributes:
+            self._pack("vjp", attributes)
+        return record(self, inputs, attributes)
 
     def create_state(self, /, *inputs: Any, any_shape: bool = False, **attributes: Any) -> State:
         """Create a state for inputs like these, given as arrays or TensorSpecs.
@@ -82,17 +70,13 @@ class Op(_fastcall.Dispatcher):
         by these. A creator that is never shown the inputs (ABI 7, and Python operators) needs
         none, and its state takes any. The state lives on the inputs' device.
         """
-        planner, attrs = self._planner, self._attrs("create_state", attributes)
-        _, specs, kind, gpu, storage = gather(planner.name, inputs, specs_will_do=True)
-        creator = planner.creator(attrs, specs, gpu, storage)
-        planner.warn_if_states_leak()
-        owner: Any
-        if gpu is None:
-            owner = creator.create_state()
-        else:
-            owner = routes.for_plan(planner, creator, kind).create_state()
-            owner.lasting = True
-        return State(planner, creator, bool(any_shape), owner)
+        op, attrs = self._op, self._pack("create_state", attributes)
+        sees_inputs = inputs or op.registration.library.native.creator_sees_inputs
+        creator = op.plan(attrs, inputs if sees_inputs and self.is_stateful else None)
+        state = creator.new_state(bool(any_shape))
+        if creator.gpu is not None:
+            state.lasting = True
+        return State(op, attrs, state, creator)
 
     def __repr__(self) -> str:
         traits = {
@@ -102,21 +86,15 @@ class Op(_fastcall.Dispatcher):
             "subgraph": self.is_subgraph,
         }
         words = [*self.devices, *(trait for trait, present in traits.items() if present)]
-        return f"<mxshim.Op {self.name} of {self._planner.library.label}: {', '.join(words)}>"
+        return (
+            f"<mxshim.Op {self.name} of {self._op.registration.library.label}: {', '.join(words)}>"
+        )
 
     def _redefine(self, registration: Registration) -> None:
-        """Send new calls to `registration`. States and pullbacks keep the planner they have."""
-        self._planner = Planner(self._planner.library, self._planner.host, registration)
-        self._use_plans(self._planner.cache)
+        """Send new calls to `registration`. States and pullbacks keep the code that they have."""
+        self._op = LoadedOp(registration, self._op.origin)
 
-    def _attrs(self, method: str, attributes: dict[str, Any]) -> Attrs:
+    def _pack(self, method: str, attributes: dict[str, Any]) -> Attrs:
         if "out" in attributes:
             raise TypeError(f"{self.name}.{method}() takes no out=; attrs= can carry that name")
-        return pack(self._planner.name, attributes)
-
-    def _miss(self, inputs: tuple[Any, ...], keywords: dict[str, Any], key: bytes | None) -> Any:
-        planner = self._planner
-        out = keywords.pop("out", None)
-        route, tensors = routes.forward(planner, pack(planner.name, keywords), inputs, out)
-        planner.warn_if_states_leak()
-        return routes.call(planner, key, route, None, tensors)
+        return pack(self._op.name, attributes)

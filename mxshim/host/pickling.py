@@ -13,7 +13,8 @@ from typing import Any
 
 from mxshim.abi import address_of
 from mxshim.errors import LoadError
-from mxshim.host.library import Library, Origin, origins
+from mxshim.host.binding import LoadedOp, Origin
+from mxshim.host.library import Library
 from mxshim.host.op import Op
 from mxshim.loader.registry import open_library
 
@@ -29,18 +30,17 @@ _pickled = weakref.WeakValueDictionary()
 _restored: dict[Origin, Library] = {}
 
 
-def identity(op: Op) -> str:
+def identity(op: LoadedOp) -> str:
     """Return a hex digest of what `op` computes.
 
     For a library's operator it follows from the file's content, the name and the load options.
     For a Python operator it is unique to this process and definition.
     """
-    planner = op._planner
     facts: tuple[Any, ...]
-    if planner.library.is_python:
-        facts = (_THIS_RUN, os.getpid(), address_of(planner.registration.functions.parse_attrs))
+    if op.registration.library.is_python:
+        facts = (_THIS_RUN, os.getpid(), address_of(op.registration.native.parse_attrs))
     else:
-        facts = (op.name, *origins[planner.host][1:])
+        facts = (op.name, *op.origin[1:])
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
@@ -52,7 +52,7 @@ def check_format(number: int) -> None:
 
 
 def reduce_op(op: Op) -> Reduced:
-    origin = origins[op._planner.host]
+    origin = op._op.origin
     _pickled[origin, op.name] = op
     return restore_op, (FORMAT, op.name, *origin)
 

@@ -1,23 +1,19 @@
 """Reverse-mode differentiation of one call."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from mxshim._fastcall import fingerprint
-from mxshim.host import routes
-from mxshim.host.foreign import Viewed
-from mxshim.host.operands import to_gradient
-from mxshim.host.plan import Plan
-from mxshim.host.planner import Planner
-from mxshim.host.runner import as_result, as_tuple
-from mxshim.host.sparse_route import SparseRoute
-from mxshim.sparse import read, storage_of
-from mxshim.tensor import Array, describe
+from mxshim import sparse
+from mxshim._fastcall import Binding, Plan, adapter_for, fingerprint
+from mxshim.abi import lib
+from mxshim.arrays.adapter import Adapter, Reading
+from mxshim.arrays.plain import PYTHON_DATA, to_array
+from mxshim.host.messages import with_role
+from mxshim.tensor import Array, Spec, TensorSpec, as_tuple, describe
 
-if TYPE_CHECKING:
-    from mxshim.host.routes import Route
+_KEEP: int = lib.MXSHIM_KEEP_FOR_PULLBACK
 
 
 class Pullback:
@@ -27,99 +23,81 @@ class Pullback:
     they have changed. On a GPU, where it could not tell without waiting, it holds copies.
     """
 
-    __slots__ = (
-        "_backward",
-        "_fingerprint",
-        "_forward",
-        "_plan",
-        "_planner",
-        "_saved",
-        "_state",
-        "_watched",
-    )
-
-    _planner: Planner
-    _forward: "Route"
+    __slots__ = ("_adapter", "_fingerprint", "_kept", "_plan", "_state", "_watched")
     _plan: Plan
-    _backward: Plan | None  # if dense NumPy arrays are all that it takes and gives
     _state: Any
-    _saved: list[Any]
+    _adapter: Adapter | None  # that of the forward call's arrays, unless they were NumPy's
+    _kept: list[Any]
     _watched: Sequence[Array]
     _fingerprint: int
 
     def __call__(self, *gradients: Any) -> tuple[Any, ...]:
-        plan, route = self._plan, self._backward
-        if len(gradients) != len(plan.outputs):
+        plan = self._plan
+        name, outputs = plan.registration.name, plan.outputs
+        if len(gradients) != len(outputs):
             raise TypeError(
-                f"{plan.name}: the pullback takes one gradient for each output "
-                f"({describe(plan.outputs)}), but got {len(gradients)}"
+                f"{name}: the pullback takes one gradient for each output ({describe(outputs)}), "
+                f"but got {len(gradients)}"
             )
-        tensors = [*gradients, *self._saved]
+        tensors = [*gradients, *self._kept]
         for index, value in enumerate(gradients):
-            if type(value) is not np.ndarray or (value.shape, value.dtype) != plan.outputs[index]:
-                tensors[index] = to_gradient(plan.name, index, value, plan.outputs[index])
-                route = None
+            if type(value) is not np.ndarray or (value.shape, value.dtype) != outputs[index]:
+                tensors[index] = _to_gradient(name, index, value, outputs[index])
         if fingerprint(*self._watched) != self._fingerprint:
             raise ValueError(
-                f"{plan.name}: an input or output was changed in place after vjp(), and the "
+                f"{name}: an input or output was changed in place after vjp(), and the "
                 "gradient needs its old values; change a copy instead"
             )
-        if route is not None:
-            result = route.run(self._state, *tensors)
-            return result if type(result) is tuple else (result,)
-        chosen, tensors = routes.backward(self._planner, plan, tensors)
-        result = chosen.run(self._state, *tensors)
-        if plan.gpu is not None:
-            chosen.keep(tensors)  # type: ignore[union-attr]
-        if isinstance(self._forward, Viewed) and chosen is chosen.plan:
-            result = self._forward.adopted(result)
-        return as_tuple(result)
+        results = as_tuple(plan.run_backward(self._state, *tensors))
+        if plan.launcher:
+            plan.launcher.keep(plan, tensors)
+        elif self._adapter:
+            return tuple(map(self._adapter.as_own, results))
+        return results
 
     def __repr__(self) -> str:
-        return f"<mxshim pullback of {self._plan.name}({describe(self._plan.inputs)})>"
+        plan = self._plan
+        return f"<mxshim pullback of {plan.registration.name}({describe(plan.inputs)})>"
 
 
-def record(planner: Planner, route: "Route", state: Any, inputs: Any) -> tuple[Any, Pullback]:
-    """Run `route`, and keep what its backward will need."""
+def record(
+    binding: Binding, inputs: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[Any, Pullback]:
+    """Make a call, and keep what its backward will need."""
     pullback = Pullback()
-    pullback._planner, pullback._forward, pullback._state = planner, route, state
-    pullback._plan, pullback._backward = route.plan, None
-    if isinstance(route, Plan):
-        if not (backward := planner.any_backward(route)).storage:
-            pullback._backward = backward
-        if 1 in (unfit := route.unfit(*inputs)) or 1 in route.mutated:
-            result, inputs = route.run_keeping(state, inputs, unfit)
-        else:
-            result = route.run(state, *inputs)
-        watched = saved = [*inputs, *result] if type(result) is tuple else [*inputs, result]
-    else:
-        planner.require_backward(route.plan.gpu)
-        result, saved, watched = _record_other(route, state, inputs)
-    pullback._saved, pullback._watched = saved, watched
+    result, plan, pullback._state, kept, adapter = binding._run(_KEEP, *inputs, **keywords)
+    watched = kept
+    if plan.launcher:
+        plan.launcher.keep(plan, kept)
+        watched = []
+    elif adapter:
+        watched = kept = [each if type(each) is np.ndarray else adapter.view(each) for each in kept]
+    elif plan.is_sparse:
+        watched = [part for each in kept for part in _parts(each) if part is not None]
+    pullback._plan, pullback._adapter = plan, adapter
+    pullback._kept, pullback._watched = kept, watched
     pullback._fingerprint = fingerprint(*watched)
     return result, pullback
 
 
-def _record_other(route: Any, state: Any, inputs: Any) -> tuple[Any, list[Any], list[Array]]:
-    plan = route.plan
-    if isinstance(route, SparseRoute):
-        call, arrays = route.start(inputs)
-        result, saved = call.run_keeping(state, arrays, plan.unfit(*arrays))
-        for index, indices in call.indices.items():
-            shape = plan.inputs[index][0]
-            saved[index] = call.tensor(plan.storage[index], shape, (saved[index], *indices))
-        saved += as_tuple(result)
-        parts = [part for each in saved for part in (read(each) if storage_of(each) else [each])]
-        return result, saved, [part for part in parts if part is not None]
-    inputs = route.readable(inputs)
-    if isinstance(route, Viewed):
-        views = route.views(inputs)
-        result, saved = plan.run_keeping(state, views, plan.unfit(*views))
-        route.report_writes(inputs)
-        saved += as_tuple(result)
-        return route.adopted(result), saved, saved
-    result, saved = route.run_keeping(state, inputs, b"\1" * len(inputs))
-    outputs = as_tuple(result)
-    result = as_result([route.copy(each) for each in outputs])
-    route.keep(saved := [*saved, *outputs])
-    return result, saved, []
+def _parts(tensor: Any) -> Sequence[Array | None]:
+    if isinstance(tensor, Reading):
+        return tensor.layout, tensor.indices, tensor.indptr
+    return sparse.read(tensor) if sparse.storage_of(tensor) else [tensor]
+
+
+def _to_gradient(op_name: str, index: int, value: Any, output: Spec) -> Any:
+    """Return `value` with the dtype of its output, whose shape it must have."""
+    role, (shape, dtype) = f"gradient {index}", output
+    try:
+        if isinstance(value, PYTHON_DATA) and not isinstance(value, TensorSpec):
+            value = to_array(value, dtype)
+        adapter = adapter_for(value)
+        given_shape, given_dtype = adapter.describe(value).spec
+        if given_shape != shape:
+            raise ValueError(f"has shape {given_shape}, but output {index} has shape {shape}")
+        if not np.can_cast(given_dtype, dtype, "same_kind"):
+            raise TypeError(f"is {given_dtype}, but output {index} is {dtype}")
+        return value if given_dtype == dtype else adapter.converted(value, dtype)
+    except (TypeError, ValueError) as error:
+        raise with_role(op_name, role, error) from None

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from mxshim.abi import lib
-from mxshim.status import take_error
+from mxshim.faults import take_fault
 
 # For the GPUs' states, which belong to the process, and whose code is imported on first use.
 latest: int | None = None
@@ -24,8 +24,8 @@ def seed(value: int) -> None:
     """
     global latest
     latest = number = operator.index(value) % 2**32
-    if status := lib.mxshim_seed(number):
-        raise take_error(status, "cannot seed the random states")
+    if lib.mxshim_seed(number):
+        raise take_fault().error("cannot seed the random states")
     this_thread.seed = number
     for listener in listeners:
         listener(number)

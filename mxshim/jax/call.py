@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from mxshim.host.plan import Plan
-from mxshim.host.planner import Planner
+from mxshim._fastcall import Plan
 from mxshim.jax.rng import SeededThread
+from mxshim.loader.registry import Registration
 from mxshim.tensor import Shape
 
 
@@ -13,13 +13,13 @@ from mxshim.tensor import Shape
 class WrappedOp:
     """What all traced calls of one wrapped operator share."""
 
-    planner: Planner
+    registration: Registration
     is_pure: bool
     has_compiled_backward: bool = False
 
     @property
     def name(self) -> str:
-        return self.planner.name
+        return self.registration.name
 
 
 class TracedCall(NamedTuple):

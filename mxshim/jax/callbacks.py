@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from mxshim._fastcall import Plan
+from mxshim.abi import lib
 from mxshim.errors import OpError
-from mxshim.host.plan import Plan
 from mxshim.jax import states
 from mxshim.jax.call import TracedCall
 from mxshim.tensor import Array, Shape
@@ -19,7 +20,7 @@ _CHEAP_TO_COPY = 2**16  # bytes
 
 
 def callback_for(call: TracedCall, num_operands: int, num_bytes: int) -> Callable[..., None]:
-    run: _Run = functools.partial(call.plan.run, None)
+    run: _Run = functools.partial(_run_plan, call.plan)
     if call.state_role == "saves":
         run = functools.partial(_save_state, call.plan)
     elif call.state_role == "restores":
@@ -30,7 +31,7 @@ def callback_for(call: TracedCall, num_operands: int, num_bytes: int) -> Callabl
         run = functools.partial(_then_hand_over, run, call.eager)
     elif call.state_role == "restores" and not call.eager:
         run = functools.partial(_then_release, run, num_operands - 1)
-    if call.op.planner.library.is_python and call.state_role != "saves":
+    if call.op.registration.library.is_python and call.state_role != "saves":
         if num_bytes <= _CHEAP_TO_COPY:
             run = functools.partial(_on_copies, run, num_operands)
         else:
@@ -40,6 +41,10 @@ def callback_for(call: TracedCall, num_operands: int, num_bytes: int) -> Callabl
         run(*[buffer.__array__() for buffer in buffers])
 
     return call.seeded_thread.serving(callback) if call.seeded_thread else callback
+
+
+def _run_plan(plan: Plan, *arrays: Array) -> None:
+    plan.run(None, arrays)
 
 
 def _for_each_example(run: _Run, batch: Shape, *arrays: Array) -> None:
@@ -57,30 +62,19 @@ def _examples(array: Array, batch: Shape) -> Iterable[Array]:
 
 def _save_state(plan: Plan, *arrays: Array) -> None:
     """Run a forward on copies: XLA reuses its buffers, and a state may point into them."""
-    *operands, state_id = arrays
-    own = [plan.empty_like(array) for array in operands]
-    first_output = len(own) - len(plan.outputs)
-    for copy, array in zip(own[:first_output], operands, strict=False):
-        copy[...] = array
-    state = plan.create_state()
-    try:
-        plan.run(state, *own)
-    except BaseException:
-        state.close()
-        raise
-    for array, result in zip(operands[first_output:], own[first_output:], strict=True):
-        array[...] = result
-    state_id[...] = states.save(states.SavedState(state, own))
+    _, _, state, copies, _ = plan.run(None, arrays[:-1], lib.MXSHIM_KEEP_COPIES)
+    arrays[-1][...] = states.save(states.SavedState(state, copies))
 
 
 def _restore_state(plan: Plan, *arrays: Array) -> None:
     at = len(arrays) - len(plan.outputs) - 1
     if (saved := states.saved.get(int(arrays[at]))) is None:
         raise OpError(
-            f"{plan.name}: the state of this forward call is gone, as a compiled backward destroys "
-            "it; call jax.vjp again, or give the pullback all its gradients at once with jax.vmap"
+            f"{plan.registration.name}: the state of this forward call is gone, as a compiled "
+            "backward destroys it; call jax.vjp again, or give the pullback all its gradients at "
+            "once with jax.vmap"
         )
-    plan.run(saved.state, *arrays[:at], *saved.arrays, *arrays[at + 1 :])
+    plan.run(saved.state, (*arrays[:at], *saved.arrays, *arrays[at + 1 :]))
 
 
 def _then_hand_over(run: _Run, eager: bool, *arrays: Array) -> None:

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mxshim._fastcall import Plan
+from mxshim.arrays.dlpack import refuse_narrowing
 from mxshim.host.attrs import Attrs, pack, unpack
+from mxshim.host.binding import LoadedOp, require_dense, warn_if_states_leak
+from mxshim.host.messages import with_role
 from mxshim.host.op import Op
-from mxshim.host.plan import Plan
-from mxshim.host.planner import Planner
 from mxshim.jax import gradients, no_repeats, rng  # noqa: F401 (importing registers rules)
 from mxshim.jax.call import TracedCall, WrappedOp
 from mxshim.jax.internals import varying_alike
@@ -39,14 +41,14 @@ class Function:
 
     def __init__(self, op: Op, attrs: Attrs, pure: bool) -> None:
         self._op, self._attrs, self._pure = op, attrs, pure
-        self._staged = _staged(op._planner, attrs, pure)
+        self._staged = _staged(op._op, attrs, pure)
         self.__name__ = op.name
 
     def __call__(self, /, *inputs: Any) -> Any:
-        if (staged := self._staged).planner is not self._op._planner:  # the op was redefined
-            staged = self._staged = _staged(self._op._planner, self._attrs, self._pure)
+        if (staged := self._staged).op is not self._op._op:  # the op was redefined
+            staged = self._staged = _staged(self._op._op, self._attrs, self._pure)
         # An eager grad skips jit, so that the state can be destroyed as soon as its pullback is.
-        if staged.planner.stateful and any(isinstance(x, jax.core.Tracer) for x in inputs):
+        if staged.op.registration.stateful and any(isinstance(x, jax.core.Tracer) for x in inputs):
             return staged.apply(*inputs)
         return staged.jitted(*inputs)
 
@@ -61,14 +63,14 @@ class Function:
 class _Staged:
     """One definition of an operator, with its attributes, as JAX traces it."""
 
-    def __init__(self, planner: Planner, attrs: Attrs, pure: bool) -> None:
-        self.planner, self._attrs = planner, attrs
-        self._wrapped = WrappedOp(planner, pure)
+    def __init__(self, op: LoadedOp, attrs: Attrs, pure: bool) -> None:
+        self.op, self._attrs = op, attrs
+        self._wrapped = WrappedOp(op.registration, pure)
 
         def named(*inputs: Any) -> Any:
             return self.apply(*inputs)
 
-        named.__name__ = planner.name
+        named.__name__ = op.name
         self.jitted = jax.jit(named, inline=True)
 
     def apply(self, *inputs: Any) -> Any:
@@ -78,20 +80,21 @@ class _Staged:
         return results[0] if len(results) == 1 else tuple(results)
 
     def _plan(self, arrays: Sequence[Any]) -> Plan:
-        name = self.planner.name
-        plan = self.planner.forward(self._attrs, tuple((x.shape, x.dtype) for x in arrays))
+        name = self.op.name
+        plan = require_dense(
+            self.op.plan_for_specs(self._attrs, [(x.shape, x.dtype) for x in arrays])
+        )
         if 1 in plan.mutated:
             raise TypeError(
                 f"{name} changes input {plan.mutated.index(1)} in place, and JAX's arrays never "
                 "change; call it on NumPy arrays, or from a Python operator that returns a copy"
             )
         for index, (_, dtype) in enumerate(plan.outputs):
-            if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-                raise TypeError(
-                    f"{name}: output {index} is {dtype}, which JAX would narrow to 32 bits; "
-                    'allow it with jax.config.update("jax_enable_x64", True)'
-                )
-        self.planner.warn_if_states_leak()
+            try:
+                refuse_narrowing(dtype)
+            except TypeError as error:
+                raise with_role(name, f"output {index}", error) from None
+        warn_if_states_leak(self.op.registration)
         return plan
 
 

@@ -13,6 +13,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from mxshim.host.binding import require_dense
 from mxshim.jax.call import TracedCall
 from mxshim.jax.primitive import result_types, run_p
 
@@ -28,7 +29,7 @@ def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], call: TracedCall) -> tu
             f"{call.op.name} has no second derivative: an operator has only a forward and a "
             "backward kernel"
         )
-    if call.op.planner.stateful:
+    if call.op.registration.stateful:
         *outputs, state_id = run_p.bind(*inputs, call=call._replace(state_role="saves"))
         saved = [state_id]
     else:
@@ -48,13 +49,14 @@ def _transpose(
     tangents, saved = operands[: len(wanted)], operands[len(wanted) :]
     if all(type(each) is ad.Zero for each in given):
         return [None] * len(operands)
-    planner, floats = call.op.planner, map(ad.instantiate_zeros, given)
+    floats = map(ad.instantiate_zeros, given)
     gradients = [
         next(floats) if _is_float(each) else jnp.zeros(each.shape, each.dtype)
         for each in result_types(call)
     ]
     backward = call._replace(
-        plan=planner.backward(call.plan), state_role="restores" if planner.stateful else None
+        plan=require_dense(call.plan.dense_backward()),
+        state_role="restores" if call.op.registration.stateful else None,
     )
     results = run_p.bind(*gradients, *saved, call=backward)
     return [

@@ -32,7 +32,7 @@ def _abstract(*operands: Any, call: TracedCall) -> tuple[list[ShapedArray], set[
     if call.seeded_thread:
         return results, {internals.RUNS_IN_ORDER}
     # An effect stops JAX from dropping an unused call. It is slow, so only these calls get one.
-    shows = not call.is_pure and (call.op.planner.stateful or not results)
+    shows = not call.is_pure and (call.op.registration.stateful or not results)
     return results, {internals.RUNS} if shows else set()
 
 

@@ -10,9 +10,9 @@ import jax
 
 from mxshim.abi import lib
 from mxshim.errors import OpError
+from mxshim.faults import take_fault
 from mxshim.host import random
 from mxshim.jax.internals import finish_ordered_calls
-from mxshim.status import take_error
 
 
 class SeededThread:
@@ -26,8 +26,8 @@ class SeededThread:
         return lambda *arguments: self._thread.submit(self._run, callback, arguments).result()
 
     def _run(self, callback: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        if self.next_seed is not None and (status := lib.mxshim_seed(self.next_seed)):
-            raise take_error(status, "cannot seed the random states")
+        if self.next_seed is not None and (lib.mxshim_seed(self.next_seed)):
+            raise take_fault().error("cannot seed the random states")
         self.next_seed = None
         try:
             callback(*arguments)

@@ -11,16 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxshim.abi import address_of, ffi, lib
+from mxshim.abi import ffi, lib
 from mxshim.errors import LoadError
-from mxshim.status import take_cause
+from mxshim.faults import take_fault
 
 NEEDS_LIBMXNET = (
     "it is an NNVM extension, which registers operators inside libmxnet and cannot run without "
     "it; only libraries written against lib_api.h can"
 )
-_LARGEST_TO_COPY = 64 * 2**20
-_PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 
 Content = mmap.mmap
 
@@ -114,26 +112,20 @@ def _dlopen(path: Path, identity: tuple[int, int], content: Content) -> Any:
     directory = f"{path.parent}/."
     while (name := f"{directory}/{path.name}") in _names_used:
         directory += "/."
-    was_loaded = lib.mxshim_is_loaded(os.fsencode(name))
-    threads = set(os.listdir("/proc/self/task"))
     handle = ffi.new("void **")
     status = lib.mxshim_dlopen(os.fsencode(name), handle)
-    if status != lib.MXSHIM_FAILED:
+    if status != lib.MXSHIM_CANNOT_OPEN:
         _names_used.add(name)
     if status:
         cause = _explain_dlopen(status, name, content)
         if status == lib.MXSHIM_THREW:
             _half_loaded[identity] = cause
         raise refusal(path, cause)
-    # Pages can only be swapped while no other thread might be writing to them.
-    unused = not was_loaded and threads.issuperset(os.listdir("/proc/self/task"))
-    if unused and len(content) <= _LARGEST_TO_COPY:
-        _detach_from_file(content)
     return handle[0]
 
 
 def _explain_dlopen(status: int, name: str, content: Content) -> str:
-    cause = take_cause(status)[1].removeprefix(f"{name}: ")
+    cause = take_fault().cause.removeprefix(f"{name}: ")
     if status == lib.MXSHIM_THREW:
         return (
             f"while registering its operators, {cause}\nThe exception left the system's loader "
@@ -148,17 +140,3 @@ def _explain_dlopen(status: int, name: str, content: Content) -> str:
     if ": cannot open shared object file" in cause:
         return f"a library that it depends on is missing; LD_LIBRARY_PATH can locate it ({cause})"
     return cause
-
-
-def _detach_from_file(content: Content) -> None:
-    """Give the library from this file its own pages, so that `cp` over it crashes nothing."""
-    maps = Path("/proc/self/maps").read_text("latin1")
-    regions = re.findall(r"^(\w+)-(\w+) (\S+) \w+ (\S+ \d+)", maps, re.MULTILINE)
-    # Our own map of the file tells how this list spells its device and inode.
-    address = address_of(ffi.from_buffer(content))
-    ours = next(file for start, end, _, file in regions if int(start, 16) <= address < int(end, 16))
-    for start, end, access, file in regions:
-        if file == ours and access.startswith("r") and access.endswith("p"):
-            # Where the system forbids this, the pages stay as dlopen left them.
-            protection = sum(_PROTECTIONS.get(letter, 0) for letter in access)
-            lib.mxshim_detach_pages(int(start, 16), int(end, 16) - int(start, 16), protection)

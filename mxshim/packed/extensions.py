@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from mxshim import _fastcall
 from mxshim.abi import ffi, lib
+from mxshim.faults import take_fault
 from mxshim.lifetime import after_states
 from mxshim.packed.function import RUNTIME
 from mxshim.packed.handles import own
-from mxshim.status import take_error
 
 _Class = TypeVar("_Class", bound=type)
 _CODES = range(lib.MXSHIM_FIRST_EXTENSION, lib.MXSHIM_END_EXTENSION)
@@ -149,8 +149,8 @@ def decode(code: int, address: int, role: str, is_result: bool) -> Any:
         return _fastcall.object_at(address)
     if not known and not is_result:
         return Extension(code, address, counted=False)
-    if status := lib.mxshim_extension_adopt(pointer, code):
-        raise take_error(status, role)
+    if lib.mxshim_extension_adopt(pointer, code):
+        raise take_fault().error(role)
     if (extension := _open.get(address)) is None or extension.closed:
         RUNTIME.retain(pointer, code)
         extension = _open[address] = Extension(code, address, counted=True)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from mxshim import _fastcall
 from mxshim.abi import address_of, ffi, lib
-from mxshim.status import called_from_c, take_error
+from mxshim.faults import called_from_c, take_fault
 
 RUNTIME = lib.mxshim_packed_runtime()
 
@@ -43,8 +43,8 @@ class Function(_fastcall.Function):
     def __repr__(self) -> str:
         return f"<mxshim.packed.Function {getattr(self, '_name', hex(self.address))}>"
 
-    def _fail(self, status: int, failed_in: int) -> NoReturn:
-        raise take_error(status, f"{self.name} failed")
+    def _fail(self) -> NoReturn:
+        raise take_fault().error(f"{self.name} failed")
 
 
 def adopt(pointer: Any, name: str, kind: type[Function] = Function) -> Any:
@@ -84,3 +84,6 @@ def _set_global(name: Any, pointer: Any) -> bool:
     else:
         registry.pop(text, None)
     return True
+
+
+lib.mxshim_use_registry(lib.mxshim_py_get_global, lib.mxshim_py_set_global)

@@ -14,8 +14,8 @@ class _MXNetFunction(Function):
     _frees: dict[int, Any]  # the C function that frees a result, by its type code
     _last_error: Any
 
-    def _fail(self, status: int, failed_in: int) -> NoReturn:
-        lib.mxshim_failure_clear()
+    def _fail(self) -> NoReturn:
+        lib.mxshim_fault_clear()
         message = ffi.string(self._last_error()).decode(errors="replace")
         raise OpError(f"{self.name} failed: {message.strip()}")
 

@@ -112,6 +112,4 @@ _NAMES = {
 }
 for _code, _name in _NAMES.items():
     extensions.name_in_c(_code, _name)
-_fastcall.bind_packed(
-    lib.mxshim_packed_api(), Function, _encode, _decode, extensions.end_loan, arrays.dl_types()
-)
+_fastcall.bind_packed(Function, _encode, _decode, extensions.end_loan, arrays.dl_types())

@@ -3,18 +3,18 @@
 import functools
 from typing import Any
 
-from mxshim.abi import address_of, ffi, lib
+from mxshim.abi import ffi, lib
 from mxshim.errors import OpError
 from mxshim.provider.definition import Definition
 from mxshim.provider.methods import Methods
 
 # A token is a definition's number above two flags. MXNet reads the list only once, so the tokens
-# in it follow a name to its latest definition. Our host pins them, so that the plans of a live
-# state stay with that state's class.
+# in it follow a name to its latest definition. Our host has tokens of its own, so that a live
+# state stays with that state's class.
 _FLAG_BITS, _FOLLOWS_NAME = 2, 2
 
 _definitions: list[Definition] = []
-# For each of those: an MXShimRegistration, then the memory that it points into. Hosts keep those
+# For each of those: an MXShimOp, then the memory that it points into. Hosts keep those
 # pointers, so none is ever dropped.
 _descriptions: list[tuple[Any, ...]] = []
 _latest: dict[str, int] = {}  # the list that hosts see: each name, and its definition's number
@@ -31,7 +31,7 @@ def add(definition: Definition) -> int:
 
 
 def describe(definition: Definition, flags: int = 0) -> Any:
-    """Give `definition` its tokens without listing it, and return its MXShimRegistration."""
+    """Give `definition` its tokens without listing it, and return its MXShimOp."""
     _definitions.append(definition)
     _descriptions.append(_describe(definition, len(_definitions) << _FLAG_BITS | flags))
     return _descriptions[-1][0]
@@ -50,10 +50,6 @@ def count() -> int:
 
 def registration(index: int) -> Any:
     return _descriptions[list(_latest.values())[index] - 1][0]
-
-
-def pinned(token: Any) -> Any:
-    return ffi.cast("MXShimToken", address_of(token) & ~_FOLLOWS_NAME)
 
 
 def definition_of(token: int) -> Definition:
@@ -81,7 +77,7 @@ def _describe(definition: Definition, number: int) -> tuple[Any, ...]:
     backward = ffi.cast("MXShimToken", number | lib.MXSHIM_TOKEN_BACKWARD)
     name = ffi.new("char[]", definition.name.encode())
     tokens = ffi.new("MXShimToken[]", [token, backward])
-    op = ffi.new("MXShimRegistration *", {"name": name})
+    op = ffi.new("MXShimOp *", {"name": name, "is_stateful": definition.stateful})
     op.parse_attrs = op.infer_type = op.infer_shape = op.mutate_inputs = token
     if definition.stateful:
         op.create = (_DEVICES, tokens, 1)

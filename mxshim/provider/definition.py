@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mxshim.abi import lib
 from mxshim.dtype import CODE_OF_DTYPE, DTYPE_OF_CODE, SUPPORTED, DType
-from mxshim.host.inference import MAX_DIMENSION, MAX_NDIM, MAX_TENSORS
 from mxshim.provider.attributes import Attributes, taking_its_attributes
 from mxshim.provider.methods import Methods, collect
-from mxshim.tensor import Shape
+from mxshim.tensor import MAX_DIMENSION, MAX_NDIM, Shape
 
 HOOKS = ("num_inputs", "num_outputs", "mutated_inputs", "infer_shape", "infer_type")
 
@@ -98,8 +98,8 @@ class Definition:
 
     def _count(self, hook: str, attrs: dict[str, Any]) -> int:
         count = self._hooks[hook](attrs)
-        if not isinstance(count, int | np.integer) or not 0 <= count <= MAX_TENSORS:
-            raise ValueError(f"{self.name}: {hook} is {count!r}, not 0 to {MAX_TENSORS}")
+        if not isinstance(count, int | np.integer) or not 0 <= count <= lib.MXSHIM_MAX_TENSORS:
+            raise ValueError(f"{self.name}: {hook} is {count!r}, not 0 to {lib.MXSHIM_MAX_TENSORS}")
         return int(count)
 
 

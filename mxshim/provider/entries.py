@@ -6,9 +6,9 @@ from typing import Any
 from mxshim import _fastcall
 from mxshim.abi import address_of, ffi, lib
 from mxshim.dtype import DTYPE_OF_CODE, SUPPORTED
+from mxshim.faults import called_from_c
 from mxshim.provider import catalog
 from mxshim.provider.definition import Definition, Settings
-from mxshim.status import called_from_c
 from mxshim.tensor import Shape
 
 _UNKNOWN = -1
@@ -17,8 +17,7 @@ _INTS, _SHAPE, _SHAPES = map(ffi.typeof, ["int *", "unsigned *", "unsigned **"])
 
 def start() -> None:
     """Connect the entry points to Python. Until then the library refuses to initialise."""
-    dtypes = tuple(DTYPE_OF_CODE.values())
-    lib.mxshim_provide(_fastcall.serve(catalog.create_kernel, catalog.stateless_kernel, dtypes))
+    lib.mxshim_provide(_fastcall.serve(catalog.create_kernel, catalog.stateless_kernel))
 
 
 def _resolve(request: Any) -> tuple[Definition, Settings]:

@@ -6,11 +6,14 @@ from pathlib import Path
 
 from mxshim import _native
 from mxshim.abi import ffi
-from mxshim.host.library import host_for
+from mxshim.host.binding import LoadedOp, Origin
 from mxshim.host.op import Op
-from mxshim.host.planner import Planner
 from mxshim.loader.registry import NativeLibrary, Registration, open_library
-from mxshim.provider import entries
+from mxshim.provider import catalog, entries
+from mxshim.provider.definition import Definition
+
+# Python operators come from no file, and need no alignment.
+_ORIGIN = Origin("", "", None, alignment=1, zero_outputs=True, thread_safe=True)
 
 
 @functools.cache
@@ -19,14 +22,20 @@ def native_library() -> NativeLibrary:
     entries.start()
     library, _ = open_library(Path(os.path.abspath(_native.__file__)), None)
     # Operators call each other, and the GIL already guards what they share.
-    library.pointer.turns = ffi.NULL
-    library.pointer.shares_failures = True
+    library.native.lock = ffi.NULL
+    library.native.is_python = library.is_python = True
+    library.native.creator_sees_inputs = False
     library.label = "Python"
-    library.is_python = True
-    library.abi = library.abi._replace(creator_sees_inputs=False)
     return library
 
 
-def new_op(registration: Registration) -> Op:
+def register_unlisted(definition: Definition) -> Registration:
+    """Return a registration that stays with this definition, whatever later takes its name."""
     library = native_library()
-    return Op(Planner(library, host_for(library), registration))
+    op = catalog.describe(definition)
+    op.library = library.native
+    return library.registration_of(op)
+
+
+def new_op(registration: Registration) -> Op:
+    return Op(LoadedOp(registration, _ORIGIN))

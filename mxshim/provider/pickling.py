@@ -18,11 +18,12 @@ from typing import Any
 from mxshim.abi import address_of
 from mxshim.host import pickling
 from mxshim.host.op import Op
+from mxshim.loader.registry import Registration
 from mxshim.loader.shared_object import lock
 from mxshim.provider import catalog
 from mxshim.provider.definition import Definition
 from mxshim.provider.forms import define
-from mxshim.provider.library import native_library, new_op
+from mxshim.provider.library import native_library, new_op, register_unlisted
 
 # By identity: what this process has pickled comes back as itself.
 _pickled: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
@@ -34,9 +35,9 @@ _awaited: weakref.WeakValueDictionary[int, Op] = weakref.WeakValueDictionary()
 
 
 def reduce_op(op: Op, protocol: int) -> pickling.Reduced:
-    if not op._planner.library.is_python:
+    if not op._op.registration.library.is_python:
         return pickling.reduce_op(op)
-    definition, identity = _definition(op), pickling.identity(op)
+    definition, identity = _definition(op), pickling.identity(op._op)
     _pickled[identity] = op
     target, options = source = definition.source
     by_name = all(map(_is_named, (target, *options.values())))
@@ -63,7 +64,7 @@ def restore_op(number: int, /, *fields: Any) -> Op:
         awaited = _awaited.pop(id(carried), None)
         op = _restore(name, source)
         if awaited:
-            awaited._redefine(op._planner.registration)
+            awaited._redefine(op._op.registration)
         return op
 
 
@@ -75,7 +76,7 @@ def _restore(name: str, source: list[Any]) -> Op:
     target = source[0]
     key = (name, _digest(source), target if _look_up(target) is target else None)
     if key not in _restored:
-        _restored[key] = _unlisted(catalog.describe(define(name, *source)))
+        _restored[key] = _unlisted(register_unlisted(define(name, *source)))
     return _restored[key]
 
 
@@ -92,23 +93,22 @@ def _steady(base: Any) -> Any:
 
     def persistent_id(self: object, value: object) -> int | None:
         if type(value) is Op:
-            value = pickling.identity(value)
+            value = pickling.identity(value._op)
         return hash(value) if type(value) is str else None
 
     return type("Pickler", (base,), {"persistent_id": persistent_id})
 
 
-def _unlisted(description: Any) -> Op:
+def _unlisted(registration: Registration) -> Op:
     """Return an Op that neither replaces another of its name nor is replaced by one."""
-    library = native_library()
-    op = new_op(library.registration_of(description))
-    library.live_ops.discard(op)
+    op = new_op(registration)
+    registration.library.live_ops.discard(op)
     return op
 
 
 @functools.cache
-def _unfinished() -> Any:
-    return catalog.describe(define("unfinished", _refuse, {}))
+def _unfinished() -> Registration:
+    return register_unlisted(define("unfinished", _refuse, {}))
 
 
 def _refuse(inputs: Any, outputs: Any) -> None:
@@ -116,7 +116,7 @@ def _refuse(inputs: Any, outputs: Any) -> None:
 
 
 def _definition(op: Op) -> Definition:
-    return catalog.definition_of(address_of(op._planner.registration.functions.parse_attrs))
+    return catalog.definition_of(address_of(op._op.registration.native.parse_attrs))
 
 
 def _look_up(value: Any) -> Any:
@@ -142,7 +142,11 @@ def _through_variable(definition: Definition, protocol: int) -> object:
         return None
     own = (getattr(target, "__qualname__", ""), _look_up(target))
     for variable, op in [own, *vars(module).items()]:
-        if type(op) is Op and op._planner.library.is_python and _definition(op) is definition:
+        if (
+            type(op) is Op
+            and op._op.registration.library.is_python
+            and _definition(op) is definition
+        ):
             if protocol < 4:  # which would spell a dotted name by pickling the Op again
                 return f"{module.__name__}:{variable}._source"
             carrier = _carrier(definition)
@@ -158,7 +162,7 @@ def _carrier(definition: Definition) -> Callable[[], list[Any]]:
 
 
 def _source(op: Op) -> Callable[[], list[Any]]:
-    if not op._planner.library.is_python:
+    if not op._op.registration.library.is_python:
         raise AttributeError(f"{op.name} is not a Python operator")
     return _carrier(_definition(op))
 

@@ -7,12 +7,11 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from mxshim.host.op import Op
-from mxshim.loader.registry import Registration
 from mxshim.loader.shared_object import lock
 from mxshim.provider import catalog
 from mxshim.provider.definition import HOOKS, Definition
 from mxshim.provider.forms import define
-from mxshim.provider.library import native_library, new_op
+from mxshim.provider.library import native_library, new_op, register_unlisted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -76,22 +75,12 @@ def _publish(definition: Definition) -> Op:
     with lock:
         library = native_library()
         index = catalog.add(definition)
-        registration = _pinned(library.read_op(index))
+        registration = register_unlisted(definition)
         library.ops[index : index + 1] = [registration]
         for op in list(library.live_ops):
             if op.name == definition.name:
                 op._redefine(registration)
         return new_op(registration)
-
-
-def _pinned(registration: Registration) -> Registration:
-    for kernels in (registration.forward, registration.backward, registration.create):
-        kernels.update({device: catalog.pinned(token) for device, token in kernels.items()})
-    op = registration.functions
-    op.parse_attrs = op.infer_type = op.infer_shape = op.mutate_inputs = catalog.pinned(
-        op.parse_attrs
-    )
-    return registration
 
 
 @atexit.register  # after mxshim.lifetime's, and so run before it

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from mxshim.host.attrs import pack
-from mxshim.host.inference import describe_call
+from mxshim.host.messages import describe_call
 from mxshim.host.op import Op
 from mxshim.sparse import storage_of
 from mxshim.testing import examiner

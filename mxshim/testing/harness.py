@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mxshim._fastcall import Owner
+from mxshim._fastcall import Owner, Plan
 from mxshim.host.attrs import Attrs
+from mxshim.host.binding import LoadedOp
 from mxshim.host.op import Op
-from mxshim.host.plan import Plan
 from mxshim.host.random import seed as seed_kernels
-from mxshim.host.services import Services
 from mxshim.tensor import Array, Spec
 from mxshim.testing import channel
 from mxshim.testing.guard import GUARD, LOUD, PAGE, QUIET, Buffer
@@ -43,21 +42,23 @@ class Trial(NamedTuple):
     gradients: list[Array]  # of the outputs
 
 
-class Harness(Services):
+class Harness:
     def __init__(self, op: Op, attrs: Attrs, inputs: tuple[Spec, ...]) -> None:
-        planner = op._planner
-        self.forward = planner.any_forward(attrs, inputs)
+        registration, origin = op._op.registration, op._op.origin
+        # With these options the kernel gets each buffer where it lies, and as it is.
+        bare = LoadedOp(registration, origin._replace(alignment=1, zero_outputs=False))
+        self.forward = bare.plan_for_specs(attrs, inputs)
         self.stateful = op.is_stateful
-        has_backward = self.stateful or "cpu" in planner.registration.backward
+        has_backward = self.stateful or "cpu" in registration.backward_devices
         self.backward: Plan | None = None
-        if has_backward and not self.forward.storage:
-            self.backward = planner.any_backward(self.forward)
-        if self.forward.storage or (self.backward and self.backward.storage):
+        if has_backward and not self.forward.is_sparse:
+            self.backward = self.forward.dense_backward()
+        if self.forward.is_sparse or (self.backward and self.backward.is_sparse):
             raise ValueError(f"{op.name} gives sparse tensors, and only dense ones can be checked")
         require_room([*inputs, *self.forward.outputs])
-        self.destroys_states = planner.library.abi.destroys_states
-        self.in_python = planner.library.is_python
-        self.promised_alignment: int = max(16, planner.host.alignment)
+        self.destroys_states = registration.library.destroys_states
+        self.in_python = registration.library.is_python
+        self.promised_alignment: int = max(16, origin.alignment)
         self.names: dict[str, None] = {}  # of every buffer so far
         self.repeatable = True
         self.seed = 0
@@ -112,7 +113,7 @@ class Harness(Services):
             yield None
             return
         with self._entering("state creation"):
-            owner = self.forward.create_state()
+            owner = self.forward.new_owner(False)
         try:
             yield owner
         finally:
@@ -124,10 +125,7 @@ class Harness(Services):
     def call(self, phase: str, plan: Plan, state: Owner | None, buffers: list[Buffer]) -> None:
         self._workspaces = []
         with self._entering(phase):
-            if self.in_python:  # given bare addresses, it would work on copies
-                plan.run(state, *[each.array for each in buffers])
-            else:
-                plan.invoke(state, [each.address for each in buffers], self)
+            plan.run(state, tuple([each.array for each in buffers]), 0, self.alloc_cpu)
 
     def inspect(self, phase: str, buffers: list[Buffer]) -> None:
         """Report overruns of `buffers`, and of the latest call's workspaces."""

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mxshim.host.operands import forward_role, native_dtype, to_array
+from mxshim.arrays.plain import to_array
+from mxshim.dtype import native_dtype
+from mxshim.host.messages import with_role
 from mxshim.sparse import storage_of
 from mxshim.tensor import Array, Spec, TensorSpec, describe
 
@@ -37,12 +39,13 @@ def require_seed(seed: int) -> int:
 
 def to_given(op_name: str, values: Sequence[Any]) -> list[Any]:
     """Return each as a TensorSpec, a sparse tensor, or a plain array in the kernel's layout."""
-    given = [
-        value
-        if isinstance(value, TensorSpec) or storage_of(value)
-        else to_array(op_name, forward_role(index), value)
-        for index, value in enumerate(values)
-    ]
+    given = list(values)
+    for index, value in enumerate(values):
+        try:
+            if not (isinstance(value, TensorSpec) or storage_of(value)):
+                given[index] = to_array(value)
+        except (TypeError, ValueError) as error:
+            raise with_role(op_name, f"input {index}", error) from None
     require_room((each.shape, each.dtype) for each in given if not storage_of(each))
     return [
         each.astype(native_dtype(each.dtype), order="C", copy=False)

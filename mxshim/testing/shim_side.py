@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from mxshim.dtype import native_dtype
 from mxshim.errors import OpError
 from mxshim.host.op import Op
-from mxshim.host.operands import native_dtype
 from mxshim.host.random import seed
-from mxshim.host.runner import as_tuple
 from mxshim.sparse import RowSparse, read, storage_of
+from mxshim.tensor import as_tuple
 from mxshim.testing import channel
 from mxshim.testing.inputs import make_gradients, require_room
 from mxshim.testing.loading import load_op, means_no_backward

@@ -1,77 +1,84 @@
 """Eager calls that autograd follows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from mxshim import _fastcall
+from mxshim._fastcall import Binding, Plan
+from mxshim.abi import lib
+from mxshim.arrays.torch import torch_adapter
 from mxshim.errors import OpError
-from mxshim.host import routes
-from mxshim.host.plan import Plan
-from mxshim.host.planner import Planner
-from mxshim.host.runner import as_tuple
+from mxshim.host.attrs import Attrs, pack
+from mxshim.host.binding import LoadedOp
+from mxshim.tensor import as_tuple
 from mxshim.torch.checkpoints import in_backward, repeatable
 
-# True while a tracer or a mode is watching PyTorch's calls.
+# Each is true while a tracer or a mode is watching PyTorch's calls.
 _TRACERS = (torch._C._len_torch_dispatch_stack, torch._C._is_tracing)
-# While any is true, a Shortcut leaves its calls to a Call.
-OBSERVERS = (*_TRACERS, in_backward)
+_KEEP_NOTHING, _KEEP_OPERANDS = lib.MXSHIM_KEEP_NOTHING, lib.MXSHIM_KEEP_OPERANDS
 
 
-class Call:
-    """What runs a forward route on tensors, and then its backward."""
+class Eager(Binding):
+    """A binding for tensors. C runs a call that nothing tracks or watches, and Python the rest."""
 
-    __slots__ = ("_keeps_copies", "_quick", "_when_observed", "planner", "route")
+    __slots__ = ()
 
-    def __init__(self, planner: Planner, route: Any, when_observed: Callable[..., Any]) -> None:
-        self.planner, self.route, self._when_observed = planner, route, when_observed
-        self._quick: Any = None
-        self._keeps_copies = planner.stateful or 1 in route.plan.mutated
+    def __new__(cls, op: LoadedOp, attrs: Attrs, state: Any = None, creator: Any = None) -> Any:
+        observers = (*_TRACERS, in_backward)
+        return super().__new__(cls, op, attrs, state, creator, torch_adapter(), observers)
 
-    def __call__(self, state: Any, *inputs: Tensor) -> Any:
-        for observed in _TRACERS:
-            if observed() and (result := self._when_observed(inputs)) is not NotImplemented:
-                return result
-        if in_backward():
-            with repeatable(self.planner, self.route, state):
-                return self._run(state, inputs)
-        return self._run(state, inputs)
+    def trace(self, attrs: Attrs, inputs: tuple[Any, ...], are_real: bool) -> Any:
+        """Make a call that a tracer or a mode can see, or else return NotImplemented."""
+        raise NotImplementedError
 
-    def _run(self, state: Any, inputs: Sequence[Tensor]) -> Any:
+    def _detour(self, inputs: tuple[Any, ...], keywords: dict[str, Any], are_plain: bool) -> Any:
+        if are_plain:
+            return self._track(inputs, keywords)
+        attrs = with_keywords(self._op.name, self._attrs, keywords)
+        real = are_real(self._op.name, inputs)
+        watched = not real or any(tracing() for tracing in _TRACERS)
+        if watched and (result := self.trace(attrs, inputs, real)) is not NotImplemented:
+            return result
+        if not in_backward():
+            return self._track(inputs, keywords)
+        with repeatable(self._op.plan(attrs, inputs), self._state):
+            return self._track(inputs, keywords)
+
+    def _track(self, inputs: tuple[Tensor, ...], keywords: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
             for tensor in inputs:
                 if tensor.requires_grad:
-                    if self._keeps_copies:
-                        refuse_tracked_writes(self.planner.name, self.route.plan.mutated, inputs)
-                    return _Function.apply(self, state, *inputs)  # type: ignore[no-untyped-call]
-        return self.route.run(state, *inputs)
-
-    def forward(self, state: Any, inputs: Sequence[Tensor]) -> tuple[Any, Any, Sequence[Tensor]]:
-        """Return the result, the state that its backward needs, and the inputs to save."""
-        route = self.route
-        if not self._keeps_copies:
-            self._quick = self._quick or route.entry(route.run)
-            return self._quick(state, *inputs), state, inputs
-        if state is None and self.planner.stateful:
-            state = route.create_state()
-        inputs = route.readable(inputs)
-        result, kept = route.run_keeping(state, inputs, route.unfit(*inputs))
-        return result, state, kept
+                    if (op := self._op).registration.native.mutate_inputs:
+                        plan = op.plan(pack(op.name, keywords, self._attrs), inputs)
+                        refuse_tracked_writes(op.name, plan.mutated, inputs)
+                    return _Function.apply(self, keywords, *inputs)  # type: ignore[no-untyped-call]
+        return self._run(_KEEP_NOTHING, *inputs, **keywords)
 
 
-def backward(planner: Planner, forward: Plan, state: Any, tensors: Sequence[Tensor]) -> Any:
-    """Run the gradient of `forward` on output gradients, inputs and outputs."""
-    # Looked up by the tensors themselves: `.data = ...` can change a saved one unnoticed.
-    key = (forward, _fastcall.signature(0, *tensors))
-    run = planner.cache.get(key)
-    if run is None:
-        route: Any = routes.backward(planner, forward, tensors)[0]
-        run = route.entry(route.run)
-        if key[1] is not None:
-            planner.remember(key, run, forward.attrs, len(tensors))
-    return run(state, *tensors)
+def with_keywords(name: str, attrs: Attrs, keywords: dict[str, Any]) -> Attrs:
+    if "out" in keywords:
+        raise TypeError(f"{name}: a wrapped call takes no out=; attrs= can carry that name")
+    return pack(name, keywords, attrs) if keywords else attrs
+
+
+def are_real(name: str, inputs: tuple[Any, ...]) -> bool:
+    """Whether they are tensors with memory, and not a tracer's or a transform's stand-ins."""
+    real = True
+    for index, value in enumerate(inputs):
+        if not isinstance(value, Tensor | torch.fx.Proxy):
+            raise TypeError(
+                f"{name}: input {index} must be a tensor, not {type(value).__name__}; "
+                "attributes go by keyword"
+            )
+        real = (
+            real
+            and isinstance(value, Tensor)
+            and not (value._python_dispatch or value.is_meta)  # type: ignore[attr-defined]
+            and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+        )
+    return real
 
 
 def refuse_tracked_writes(name: str, mutated: Sequence[int], inputs: Sequence[Tensor]) -> None:
@@ -89,21 +96,22 @@ def refuse_second_derivative(name: str) -> NoReturn:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, state: Any, *inputs: Tensor) -> Any:
-        result, ctx.state, kept = call.forward(state, inputs)
-        ctx.call = call
-        ctx.save_for_backward(*kept, *as_tuple(result))
+    def forward(ctx: Any, binding: Eager, keywords: dict[str, Any], *inputs: Tensor) -> Any:
+        result, plan, state, kept, adapter = binding._run(_KEEP_OPERANDS, *inputs, **keywords)
+        # Without a state or a mutation, a copy that the kernel saw is not worth its memory.
+        if state is not None or 1 in plan.mutated:
+            inputs = tuple(map(adapter.as_own, kept[: len(inputs)]))
+        ctx.plan, ctx.state = plan, state
+        ctx.save_for_backward(*inputs, *as_tuple(result))
         return result
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        call = ctx.call
         tensors = (*map(Tensor.contiguous, gradients), *ctx.saved_tensors)
-        arguments = (call.planner, call.route.plan, ctx.state)
         if torch.is_grad_enabled():
-            result = _Backward.apply(arguments, *tensors)  # type: ignore[no-untyped-call]
+            result = _Backward.apply(ctx.plan, ctx.state, *tensors)  # type: ignore[no-untyped-call]
         else:
-            result = backward(*arguments, tensors)
+            result = ctx.plan.run_backward(ctx.state, *tensors)
         # Autograd drops those of the inputs that need none, such as integers.
         return (None, None, *result) if type(result) is tuple else (None, None, result)
 
@@ -112,9 +120,9 @@ class _Backward(torch.autograd.Function):
     """Ties gradients to all that they depend on, so that no second derivative is silently zero."""
 
     @staticmethod
-    def forward(ctx: Any, arguments: tuple[Planner, Plan, Any], *tensors: Tensor) -> Any:
-        ctx.op_name = arguments[0].name
-        return backward(*arguments, tensors)
+    def forward(ctx: Any, plan: Plan, state: Any, *tensors: Tensor) -> Any:
+        ctx.op_name = plan.registration.name
+        return plan.run_backward(state, *tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:

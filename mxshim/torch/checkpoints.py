@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from mxshim._fastcall import Plan
 from mxshim.abi import lib
 from mxshim.errors import OpError
 from mxshim.host import random
-from mxshim.host.planner import Planner
 
 # Gives the node whose backward this thread is in, or None.
 in_backward = torch._C._current_autograd_node
@@ -26,14 +26,15 @@ _this_thread = threading.local()
 
 
 @contextlib.contextmanager
-def repeatable(planner: Planner, route: Any, state: Any) -> Iterator[None]:
+def repeatable(plan: Plan, state: Any) -> Iterator[None]:
     """Goes around a forward call that is made during a backward."""
     if not _is_repeat():
         yield
         return
+    name = plan.registration.name
     if state is not None:
         raise OpError(
-            f"{planner.name}: a checkpoint is running this OpModule's forward again, on a state "
+            f"{name}: a checkpoint is running this OpModule's forward again, on a state "
             "that has moved on; call it outside the checkpoint, or use wrap(), whose state is new "
             "on each call"
         )
@@ -41,20 +42,20 @@ def repeatable(planner: Planner, route: Any, state: Any) -> Iterator[None]:
         yield
         return
     # Reading a GPU's states means waiting for it, so a plan that has passed is trusted.
-    plan, passed = route.plan, ("draws nothing", route.plan)
-    before = None if plan.gpu is None or passed in planner.cache else route.random_states()
+    launcher = plan.launcher
+    before = launcher.rng_states(plan) if launcher and not launcher.draws_nothing else None
     lib.mxshim_watch_draws(True)
     try:
         yield
     finally:  # a checkpoint stops with an exception, as soon as it has all that was saved
-        if lib.mxshim_watch_draws(False) or (before and before != route.random_states()):
+        if lib.mxshim_watch_draws(False) or (before and before != launcher.rng_states(plan)):
             raise OpError(
-                f"{planner.name} draws random numbers, and a checkpoint is running it again with "
+                f"{name} draws random numbers, and a checkpoint is running it again with "
                 "other ones, so the gradient would be wrong; call it outside the checkpoint, or "
                 "call mxshim.seed() inside, with the same number both times"
             ) from None
     if before:
-        planner.remember(passed, True, plan.attrs, 0)
+        launcher.draws_nothing = True
 
 
 def _is_repeat() -> bool:

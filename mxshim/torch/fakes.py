@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxshim.arrays.torch import torch_adapter
 from mxshim.errors import OpError
 from mxshim.host.attrs import Attrs
-from mxshim.host.planner import Planner
-from mxshim.kinds import torch_kind
+from mxshim.host.binding import LoadedOp
 from mxshim.tensor import Spec
 
 # Other sizes to try in place of the k-th distinct symbol: start + step * k. Odd, far apart, and
@@ -17,21 +17,23 @@ from mxshim.tensor import Spec
 _PROBES = ((3, 4), (1_000_003, 1_014))
 
 
-def outputs(planner: Planner, attrs: Attrs, inputs: Sequence[Tensor]) -> list[Tensor]:
-    kind, dtypes = torch_kind(), []
+def outputs(op: LoadedOp, attrs: Attrs, inputs: Sequence[Tensor]) -> list[Tensor]:
+    adapter, dtypes = torch_adapter(), []
     for index, tensor in enumerate(inputs):
         try:
-            dtypes.append(kind.dtype_of(tensor))
+            dtypes.append(adapter.dtype_of(tensor))
         except TypeError as error:
-            raise TypeError(f"{planner.name}: input {index} {error}") from None
+            raise TypeError(f"{op.name}: input {index} {error}") from None
 
     def infer(size_of: Any) -> tuple[Spec, ...]:
         shapes = [tuple(map(size_of, each.shape)) for each in inputs]
-        return planner.infer(attrs, tuple(zip(shapes, dtypes, strict=True)))
+        return op.plan_for_specs(attrs, zip(shapes, dtypes, strict=True), op.some_device).outputs
 
     specs = _in_symbols(infer, inputs) or infer(int)  # int() makes the graph serve one size only
     device = inputs[0].device if inputs else "cpu"
-    return [torch.empty(shape, dtype=kind.dtypes[dtype], device=device) for shape, dtype in specs]
+    return [
+        torch.empty(shape, dtype=adapter.dtypes[dtype], device=device) for shape, dtype in specs
+    ]
 
 
 def _in_symbols(infer: Any, inputs: Sequence[Tensor]) -> list[tuple[Any, Any]] | None:

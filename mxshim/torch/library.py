@@ -7,22 +7,21 @@ input that is mutated, and then, if there is a state, a tensor that keeps it ali
 import hashlib
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mxshim import _fastcall
+from mxshim._fastcall import Binding
+from mxshim.abi import lib
+from mxshim.arrays.torch import torch_adapter
 from mxshim.errors import OpError
-from mxshim.host import routes
 from mxshim.host.attrs import Attrs
-from mxshim.host.op import Op
+from mxshim.host.binding import LoadedOp
 from mxshim.host.pickling import identity
-from mxshim.host.planner import Planner
-from mxshim.host.runner import as_result, as_tuple
-from mxshim.kinds import torch_kind
+from mxshim.tensor import as_result, as_tuple
 from mxshim.torch import autograd, fakes
 from mxshim.torch.checkpoints import in_backward, repeatable
 
@@ -34,40 +33,45 @@ _lock = threading.Lock()
 _states: dict[int, tuple[Any, Any]] = {}
 
 
-def operator_for(planner: Planner, attrs: Attrs) -> "Operator":
+def operator_for(op: LoadedOp, attrs: Attrs) -> "Operator":
     # Inductor caches compiled code on disk by name, so a name must always mean the same.
-    digest = hashlib.sha256(identity(Op(planner)).encode() + attrs[0]).hexdigest()
-    plain = planner.name.isascii() and planner.name.isidentifier()
-    name = f"{planner.name.strip('_') if plain else ''}_{digest[:16]}"
+    digest = hashlib.sha256(identity(op).encode() + attrs).hexdigest()
+    plain = op.name.isascii() and op.name.isidentifier()
+    name = f"{op.name.strip('_') if plain else ''}_{digest[:16]}"
     with _lock:
-        return _operators.get(name) or _operators.setdefault(name, Operator(name, planner, attrs))
+        return _operators.get(name) or _operators.setdefault(name, Operator(name, op, attrs))
 
 
 class Operator:
-    def __init__(self, name: str, planner: Planner, attrs: Attrs) -> None:
-        self.name, self._planner, self._attrs = name, planner, attrs
-        self.num_outputs, self.mutated = planner.arity(attrs)
+    def __init__(self, name: str, op: LoadedOp, attrs: Attrs) -> None:
+        self.name, self._op, self._attrs = name, op, attrs
+        self._stateful = op.registration.stateful
+        self._binding = Binding(op, attrs, None, None, torch_adapter())
+        arity = op.plan(attrs, None, op.some_device)
+        self.num_outputs, self.mutated = arity.num_outputs, arity.mutated
         self._num_inputs = len(self.mutated)
         self._changed = [index for index, flag in enumerate(self.mutated) if flag]
-        num_results = self.num_outputs + len(self._changed) + planner.stateful
+        num_results = self.num_outputs + len(self._changed) + self._stateful
         # `call` tells calls apart: a compiler would merge equal ones, and they may be random.
         self.forward = self._define(name, self._num_inputs, ["int call=0"], num_results)
-        num_saved = self._num_inputs + 2 * self.num_outputs + planner.stateful
+        num_saved = self._num_inputs + 2 * self.num_outputs + self._stateful
         self.backward = self._define(f"{name}_backward", num_saved, [], self._num_inputs)
-        for op, run, fake, setup, gradient in [
+        for overload, run, fake, setup, gradient in [
             (self.forward, self._run, self._fake, self._save, self._gradient),
             (self.backward, self._run_backward, self._fake_backward, None, self._refuse),
         ]:
-            _library.impl(op, _untracked(run), "CompositeExplicitAutograd")
-            torch.library.register_fake(op, fake, lib=_library)
-            if op._schema.returns:
-                torch.library.register_autograd(op, gradient, setup_context=setup, lib=_library)
+            _library.impl(overload, _untracked(run), "CompositeExplicitAutograd")
+            torch.library.register_fake(overload, fake, lib=_library)
+            if overload._schema.returns:
+                torch.library.register_autograd(
+                    overload, gradient, setup_context=setup, lib=_library
+                )
 
     def _define(self, name: str, num_tensors: int, others: list[str], num_results: int) -> Any:
         parameters = ", ".join([*(f"Tensor x{index}" for index in range(num_tensors)), *others])
         results = ", ".join(["Tensor"] * num_results)
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded)
-        if self._planner.stateful:
+        if self._stateful:
             tags += (torch.Tag.cudagraph_unsafe,)  # type: ignore[assignment]
         _library.define(f"{name}({parameters}) -> ({results})", tags=tags)
         return getattr(torch.ops.mxshim, name).default
@@ -76,38 +80,25 @@ class Operator:
         inputs = list(arguments[: self._num_inputs])
         for index in self._changed:
             inputs[index] = inputs[index].clone(memory_format=torch.contiguous_format)
-        route, run = self._route(inputs)
         if in_backward():
-            with repeatable(self._planner, route, None):
-                return self._results(route, run, inputs)
-        return self._results(route, run, inputs)
+            with repeatable(self._op.plan(self._attrs, tuple(inputs)), None):
+                return self._results(inputs)
+        return self._results(inputs)
 
-    def _results(self, route: Any, run: Any, inputs: list[Tensor]) -> Any:
+    def _results(self, inputs: list[Tensor]) -> Any:
         extra = [inputs[index] for index in self._changed]
-        if self._planner.stateful:
-            state, inputs = route.create_state(), route.readable(inputs)
-            result, kept = route.run_keeping(state, inputs, route.unfit(*inputs))
-            extra.append(_standing_for((state, kept)))
+        if self._stateful:
+            result, _, state, kept, _ = self._binding._run(lib.MXSHIM_KEEP_OPERANDS, *inputs)
+            extra.append(_standing_for((state, kept[: len(inputs)])))
         else:
-            result = run(None, *inputs)
+            result = self._binding(*inputs)
         return _returned([*as_tuple(result), *extra])
-
-    def _route(self, inputs: Sequence[Tensor]) -> tuple[Any, Any]:
-        """Return the forward route, and its quickest entry."""
-        planner, key = self._planner, (self.name, _fastcall.signature(0, *inputs))
-        found: tuple[Any, Any] | None = planner.cache.get(key)
-        if found is None:
-            route = tensor_route(planner, self._attrs, inputs)
-            found = route, route.entry(route.run)
-            if key[1] is not None:
-                planner.remember(key, found, self._attrs, len(inputs))
-        return found
 
     def _fake(self, *arguments: Any) -> Any:
         inputs = arguments[: self._num_inputs]
-        results = fakes.outputs(self._planner, self._attrs, inputs)
+        results = fakes.outputs(self._op, self._attrs, inputs)
         results += [inputs[index].new_empty(inputs[index].shape) for index in self._changed]
-        if self._planner.stateful:
+        if self._stateful:
             results.append(torch.empty(1, dtype=torch.uint8, device="cpu"))
         return _returned(results)
 
@@ -126,34 +117,24 @@ class Operator:
         )
 
     def _run_backward(self, *tensors: Tensor) -> Any:
-        planner, state = self._planner, None
-        if planner.stateful:
+        state = None
+        if self._stateful:
             if tensors[-1].data_ptr() not in _states:
                 raise OpError(
-                    f"{planner.name}: the tensor that stands for its state was copied between "
+                    f"{self._op.name}: the tensor that stands for its state was copied between "
                     "forward and backward, as offloading saved tensors does"
                 )
             state, tensors = _states[tensors[-1].data_ptr()][0], tensors[:-1]
-        route, _ = self._route(self._inputs_among(tensors))
-        return autograd.backward(planner, route.plan, state, tensors)
+        return self._op.plan(self._attrs, self._inputs_among(tensors)).run_backward(state, *tensors)
 
     def _fake_backward(self, *tensors: Tensor) -> Any:
         return _returned([each.new_empty(each.shape) for each in self._inputs_among(tensors)])
 
     def _refuse(self, ctx: Any, *gradients: Tensor) -> NoReturn:
-        autograd.refuse_second_derivative(self._planner.name)
+        autograd.refuse_second_derivative(self._op.name)
 
     def _inputs_among(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tensors[self.num_outputs : self.num_outputs + self._num_inputs]
-
-
-def tensor_route(planner: Planner, attrs: Attrs, inputs: Any) -> Any:
-    return as_tensor_route(planner, routes.forward(planner, attrs, inputs)[0])
-
-
-def as_tensor_route(planner: Planner, route: Any) -> Any:
-    """Return a route that gives tensors, even for an operator that takes none."""
-    return route if route.plan.inputs else routes.for_plan(planner, route.plan, torch_kind())
 
 
 def _untracked(run: Callable[..., Any]) -> Callable[..., Any]:

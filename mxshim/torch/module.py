@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from mxshim import _fastcall
 from mxshim.errors import OpError
-from mxshim.host.attrs import unpack
+from mxshim.host.attrs import Attrs, unpack
 from mxshim.host.op import Op
 from mxshim.host.state import State
-from mxshim.torch.autograd import OBSERVERS, Call
-from mxshim.torch.function import are_plain, refuse_tangents
-from mxshim.torch.library import as_tensor_route
+from mxshim.torch.autograd import Eager, are_real
+from mxshim.torch.function import refuse_tangents
 
 _creating = threading.RLock()
 
@@ -31,7 +29,7 @@ class OpModule(torch.nn.Module):
         if not isinstance(op, Op) or not op.is_stateful:
             raise TypeError(f"OpModule takes a stateful operator, not {op!r}; see wrap()")
         self.op, self.any_shape = op, any_shape
-        self.attrs = unpack(op._attrs("OpModule", attributes))
+        self.attrs = unpack(op._pack("OpModule", attributes))
         self._eager: _OnState | None = None
 
     @property
@@ -64,7 +62,8 @@ class OpModule(torch.nn.Module):
         return state
 
     def _create(self, inputs: tuple[Tensor, ...]) -> "_OnState":
-        _require_plain(self.op.name, inputs)
+        if not are_real(self.op.name, inputs):
+            raise _untraceable(self.op.name)
         with _creating:
             if self._eager is None:
                 state = self.op.create_state(*inputs, any_shape=self.any_shape, attrs=self.attrs)
@@ -72,38 +71,22 @@ class OpModule(torch.nn.Module):
             return self._eager
 
 
-class _OnState(_fastcall.Dispatcher):
+class _OnState(Eager):
     __slots__ = ("state",)
     state: State
 
-    def __new__(cls, state: State) -> "_OnState":
-        planner, creator = state._planner, state._creator
-        scope = planner.scope(creator.attrs, "torch", creator, state._any_shape)
-        self = super().__new__(cls, planner.cache, scope, state._owner)
+    def __new__(cls, state: State) -> Any:
+        self = super().__new__(cls, state._op, state._attrs, state._state, state._creator)
         self.state = state
         return self
 
-    def _miss(self, inputs: tuple[Any, ...], keywords: dict[str, Any], key: bytes | None) -> Any:
-        planner = self.state._planner
-        _require_plain(name := planner.name, inputs)
-        route = as_tensor_route(planner, self.state._route(inputs)[0])
-        call = Call(planner, route, lambda _: _unless_traced(name))
-        if key is not None:
-            planner.remember(key, route.entry(call, OBSERVERS), route.plan.attrs, len(inputs))
-        return call(self.state._owner, *inputs)
+    def trace(self, attrs: Attrs, inputs: tuple[Any, ...], are_real: bool) -> Any:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-
-def _require_plain(name: str, inputs: tuple[Any, ...]) -> None:
-    if not are_plain(name, inputs):
-        raise _untraceable(name)
-
-
-def _unless_traced(name: str) -> Any:
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    if torch.jit.is_tracing() or get_proxy_mode():  # type: ignore[attr-defined, no-untyped-call]
-        raise _untraceable(name)
-    return NotImplemented
+        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if not are_real or tracing or get_proxy_mode():
+            raise _untraceable(self._op.name)
+        return NotImplemented
 
 
 def _untraceable(name: str) -> OpError:

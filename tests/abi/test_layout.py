@@ -10,6 +10,8 @@ from mxshim.abi import ffi
 from mxshim.builder import sdk
 from mxshim.builder.versions import ABIS
 
+NOT_IN_7 = ("_opCallDestroyOpState", "_msgSize", "_msgGet")
+
 
 def compiles(source, *flags):
     command = ["c++", "-fsyntax-only", "-w", f"-I{mxshim.get_include()}", *flags, "-"]
@@ -32,9 +34,7 @@ def test_every_entry_point_has_mxnets_signature(abi):
     }
     if abi == 7:
         types["_opCallCreateOpState"] = "MXShimCreateStateV7"
-    done = check(
-        (ours, name) for name, ours in types.items() if name not in ABIS[abi].absent_exports
-    )
+    done = check((ours, name) for name, ours in types.items() if abi > 7 or name not in NOT_IN_7)
     assert done.returncode == 0, done.stderr
     assert "static assertion failed" in check([("MXShimCompute", "_opCallFStatefulCompute")]).stderr
 
@@ -63,7 +63,7 @@ def test_values_have_mxnets_layout():
 
 def test_the_public_headers_are_plain_c():
     done = compiles(
-        "#include <mxshim/op_abi.h>\n#include <mxshim/packed.h>\n",
+        "#include <mxshim/host.h>\n#include <mxshim/op_abi.h>\n#include <mxshim/packed.h>\n",
         "-xc",
         "-std=c99",
         "-pedantic-errors",

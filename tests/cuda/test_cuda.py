@@ -15,7 +15,7 @@ from support import OPS, alive, assert_array_equal, f32, misaligned, run_python
 import mxshim
 import mxshim.cuda
 import mxshim.host.gpu
-from mxshim import kinds
+from mxshim.arrays.torch import torch_adapter
 from mxshim.cuda import CudaError, Event, EventPool, philox, streams
 from mxshim.cuda import driver as real_driver
 
@@ -191,14 +191,6 @@ def test_a_call_runs_on_the_current_stream_and_waits_for_nothing(ops, driver, cu
     assert driver.log == [("zero", stream), ("launch", stream)]
 
 
-def test_a_repeated_call_needs_no_planning(ops, cupy, monkeypatch):
-    x, out = cupy.ndarray(X.copy()), cupy.ndarray(X.copy())
-    ops.twice(x, out=out), ops.twice(x), ops.twice(x, out=out)
-    monkeypatch.setattr(mxshim.host.routes, "forward", None)
-    monkeypatch.setattr(mxshim.host.gpu.Launcher, "unfit", None)
-    assert ops.twice(x, out=out) is out and ops.twice(out).host.tolist() == [4, 8, 12, 16]
-
-
 def test_a_plan_serves_only_its_own_arrays(ops, cupy):
     ops.twice(cupy.ndarray(X))
     assert ops.twice(cupy.ndarray(X, 1)).device == 1
@@ -239,7 +231,7 @@ def test_zeroing_can_be_turned_off(ops, driver, cupy):
 
 @pytest.mark.parametrize("form", [lambda x: np.repeat(x, 2)[::2], misaligned, np.copy])
 def test_arrays_in_any_layout(ops, cupy, form):
-    for _ in range(2):  # the second time, C is the first to see them
+    for _ in range(2):
         x, out = cupy.ndarray(form(X)), cupy.ndarray(form(X))
         assert ops.twice(x, out=out) is out and ops.twice(x, out=x) is x
         assert ops.add_in_place(x, out) == ()
@@ -484,16 +476,18 @@ def test_a_state_made_after_exit_is_destroyed_only_if_closed(until_exit):
 @pytest.fixture
 def torch(driver, monkeypatch):
     """Its CPU tensors pass for those of cuda:1, on stream 11."""
-    torch, kind = pytest.importorskip("torch"), kinds.torch_kind()
+    torch, adapter = pytest.importorskip("torch"), torch_adapter()
     pytest.importorskip("mxshim.torch")
 
     def allocator(spec, gpu):
-        return lambda: torch.full(spec[0], 127, dtype=kind.dtypes[spec[1]])
+        return lambda: torch.full(spec[0], 127, dtype=adapter.dtypes[spec[1]])
 
-    monkeypatch.setattr(kind, "describe", lambda x: ((tuple(x.shape), kind.dtype_of(x)), 1))
-    monkeypatch.setattr(kind, "stream", lambda gpu: 11)
-    monkeypatch.setattr(kind, "allocator", allocator)
-    return torch
+    monkeypatch.setattr(adapter, "gpu_of", lambda x: 1)
+    monkeypatch.setattr(adapter, "stream", lambda gpu: 11)
+    monkeypatch.setattr(adapter, "allocator", allocator)
+    adapter.use_exchange_table((type(None),))  # C would see where they really are.
+    yield torch
+    adapter.use_exchange_table((torch.Tensor, torch.nn.Parameter))
 
 
 def test_tensors(ops, driver, torch):

@@ -26,7 +26,7 @@ def test_the_example_builds_anywhere_and_runs_on_the_cpu(pytestconfig, tmp_path)
     y, pullback = op.vjp(np.ones(4000, "f4"), p=0.25)
     assert y.mean() == pytest.approx(1, 1e-4) and (y == 0).mean() == pytest.approx(0.25, abs=0.03)
     assert_array_equal(pullback(np.full(4000, 2))[0], 2 * y)
-    runtime = op._planner.library.cuda_runtime  # which nvcc hid
+    runtime = op._op.registration.library.cuda_runtime  # which nvcc hid
     assert ffi.string(runtime.error_text(9)) == b"invalid configuration argument"
 
 

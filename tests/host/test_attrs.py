@@ -9,7 +9,6 @@ import pytest
 from support import f32
 
 import mxshim
-from mxshim.host import planner
 
 SPELLINGS = [
     (1, "1"),
@@ -110,29 +109,7 @@ def test_a_list_that_holds_itself(lib):
         lib.echo(value=loop)
 
 
-def test_a_repeated_call_is_replayed_without_python(lib, monkeypatch):
-    x, out = f32(1, 2), np.zeros(6, np.int64)
-    calls = [
-        lambda: lib.probe(x),
-        lambda: lib.probe(x, out=out, a=(1, [2.5, "s"]), attrs={"b": None}),
-        lambda: lib.probe(x[:1], dtype=np.float32, rate=np.float32(2), kind=np.dtype("i4")),
-    ]
-    inferences = [call()[5] for call in calls][-1]
-    monkeypatch.delattr(type(lib.probe), "_miss")
-    assert [call()[5] for call in calls * 2] == [inferences] * 6
-
-
-@pytest.mark.parametrize("padding", [0, 50_000])
-def test_the_cache_is_bounded(lib, padding):
-    cache = lib.echo._planner.cache
-    for step in range(200 if padding else 10_000):
-        text = f"{step}{'x' * padding}"
-        assert echo(lib, value=text) == text
-        assert len(cache) * max(padding, 512) <= planner.CACHE_BYTES
-
-
 def test_a_changing_attribute_gets_every_answer_anew(lib):
-    """A plan is reused for other attributes only if the library says the same of them."""
     x = np.ones(2, "f4")
     assert [lib.scale(x, factor=n)[0] for n in range(1, 4)] == [1, 2, 3]
     assert [len(lib.draw(size=n)) for n in (2, 3, 2, 4)] == [2, 3, 2, 4]

@@ -16,6 +16,7 @@ ACCEPTED = (
     r"MemoryError|failed as it should"
     r"|SystemError\('<function \S+ at \w+> returned NULL without setting an exception'\)"
 )
+ALLOCATE_NOTHING = {("calls", "out"), ("tensors", "out")}
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +46,11 @@ def test_a_memory_error_and_nothing_leaked(starve, group):
         if group == "launches":  # an array that C could not read goes Python's way instead
             assert "MemoryError" in starved, path
             accepted += f"|{fed}"
-        assert starved and [x for x in starved if not re.fullmatch(accepted, x)] == [], path
+        assert bool(starved) != ((group, path) in ALLOCATE_NOTHING), path
+        assert [x for x in starved if not re.fullmatch(accepted, x)] == [], path
 
 
 def test_the_check_can_fail(starve):
     assert starve("planted") == {
-        "careless": ["finished", "finished", "finished, and leaked ['blocks']"]
+        "careless": ["finished", "finished, and leaked ['blocks', 'handle']"]
     }

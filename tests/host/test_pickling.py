@@ -13,7 +13,8 @@ import pytest
 from support import ROOT, TIMEOUT, compile_plain, f32, run_python
 
 import mxshim
-from mxshim.host.pickling import FORMAT, identity, restore_library, restore_op
+from mxshim.host.pickling import FORMAT, restore_library, restore_op
+from mxshim.host.pickling import identity as identity_of
 from mxshim.provider import pickling as python_pickling
 
 DEFINITIONS = """
@@ -161,7 +162,10 @@ def test_a_missing_or_different_file_is_refused_before_it_runs(own_copy, tmp_pat
 
 
 def test_identity(own_copy, lib, tmp_path):
-    code = "print(mxshim.host.pickling.identity(pickle.loads(data)))"
+    def identity(op):
+        return identity_of(op._op)
+
+    code = "print(mxshim.host.pickling.identity(pickle.loads(data)._op))"
     elsewhere = load_elsewhere(tmp_path, lib.scale, code).strip()
     assert identity(lib.scale) == identity(mxshim.load(own_copy).scale) == elsewhere
     python_op = mxshim.register(lambda x: x, name="identified")
@@ -263,7 +267,7 @@ def test_the_stored_form_is_frozen(library_path, tmp_path):
             pickler = pickle.Pickler(written := io.BytesIO(), 0)
             pickler.fast = True  # no memo
             pickler.dump(value)
-            text = text if value is lib else text.replace("SENDER", identity(value))
+            text = text if value is lib else text.replace("SENDER", identity(value._op))
             assert written.getvalue().decode() == text, written.getvalue()
     """
     load_elsewhere(tmp_path, [each.format(**fields, identity="SENDER") for each in frozen], code)

@@ -23,8 +23,6 @@ def test_the_check_can_fail(lib):
     def leak(value):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
-    lib.add(paths.X, paths.X)
-    plan = lib.add._planner.forward((b"", 0), ((paths.X.shape, paths.X.dtype),) * 2)
-    assert plan in drifting(lambda: leak(plan), [lib])
+    assert lib.add in drifting(lambda: leak(lib.add), [lib])
     if sys.getallocatedblocks():  # PYTHONMALLOC=malloc does not count
         assert "Python's memory" in drifting(lambda: leak(lib.add(paths.X, paths.X)), [])

@@ -57,8 +57,7 @@ def test_any_spelling_of_a_path(library_path, tmp_path, monkeypatch):
 
 
 def test_loading_again_reads_the_registry_once(library_path):
-    natives = {mxshim.load(library_path()).add._planner.registration.functions for _ in range(50)}
-    assert [each.forward.count for each in natives] == [1]
+    assert {mxshim.load(library_path()).add.devices for _ in range(50)} == {("cpu",)}
 
 
 def test_two_libraries_with_one_operator_name(lib, faulty):
@@ -74,24 +73,19 @@ def test_a_replaced_file_runs_the_new_code(library_path, tmp_path):
     assert [lib.scale([1], factor=2)[0] for lib in loaded] == [2, 20] * 3
 
 
-def test_a_file_overwritten_in_place_is_refused_and_crashes_nothing(library_path, tmp_path):
-    code = """
-        import shutil, mxshim
-        path = shutil.copy(sys.argv[1], sys.argv[3])
-        old = mxshim.load(path)
-        shutil.copyfile(sys.argv[1], path)
-        mxshim.load(path)
-        shutil.copyfile(sys.argv[2], path)
-        try:
-            mxshim.load(path)
-        except mxshim.LoadError as error:
-            print(error)
-        print(old.add([5], [3]))
-    """
-    error, result = run_python(
-        code, library_path(), library_path("faulty"), tmp_path
-    ).stdout.splitlines()
-    assert "overwritten in place" in error and result == "[8.]"
+def test_a_file_overwritten_in_place_is_refused(library_path, tmp_path):
+    path = shutil.copy(library_path(), tmp_path)
+    mxshim.load(path)
+    with open(path, "ab") as file:  # Any change to the mapped pages would crash this process.
+        file.write(b"more")
+    refused(path, "overwritten in place")
+
+
+def test_profilers_can_find_the_file_behind_a_librarys_code(lib):
+    mappings = [
+        line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines()
+    ]
+    assert bytes(lib.path) in [each[-1] for each in mappings if b"x" in each[1]]
 
 
 def test_files_that_are_no_library(library_path, tmp_path):

@@ -76,7 +76,7 @@ def raises(kind, call, *arguments, **keywords):
 
 def cold(op):
     """Drop the operator's cached plans, and return it."""
-    op._redefine(op._planner.registration)
+    op._redefine(op._op.registration)
     return op
 
 
@@ -151,7 +151,6 @@ def python_operators(libraries):
 
 
 def sparse(libraries):
-    """These go through Plan.invoke."""
     ops, rows = mxshim.load(libraries["sparse"]), mxshim.RowSparse.from_dense(X)
     return [ops, rows], {
         "hit": lambda: gives(4, ops.sparse_scale(rows).data),
@@ -164,7 +163,6 @@ def sparse(libraries):
 
 
 def tensors(libraries):
-    """These go through a Shortcut."""
     import torch
 
     lib, faulty = mxshim.load(libraries["sound"]), mxshim.load(libraries["faulty"])

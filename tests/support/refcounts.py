@@ -7,6 +7,8 @@ import types
 import numpy as np
 import paths
 
+from mxshim._fastcall import Binding
+
 REPEATS = 20
 # Whatever else these lead to is the whole interpreter.
 ENDS = (type, types.ModuleType, types.FunctionType, types.MethodType, types.CodeType)
@@ -20,6 +22,8 @@ def reachable(roots):
             found[id(each)] = each
             if not isinstance(each, ENDS):
                 pending += gc.get_referents(each)
+            if isinstance(each, Binding):  # It shows the collector nothing that it holds.
+                pending += [each._op, each._op.registration, each._attrs, each._state]
     return list(found.values())
 
 

@@ -301,7 +301,7 @@ def pretend_cupy(driver):
     def get_current_stream(device):
         return types.SimpleNamespace(ptr=cupy.stream)
 
-    cupy.ndarray, cupy.empty, cupy.from_dlpack = ndarray, empty, None
+    cupy.ndarray, cupy.empty, cupy.asarray = ndarray, empty, None
     cupy.cuda = types.SimpleNamespace(get_current_stream=get_current_stream, Device=Device)
     cupy.cuda.runtime = types.SimpleNamespace(getDevice=current_device)
     return cupy

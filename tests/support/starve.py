@@ -18,7 +18,7 @@ import paths
 import stand_in
 
 import mxshim
-from mxshim.abi import lib
+from mxshim.abi import ffi, lib
 
 C, PYTHON = 1, 2
 # Each file's pattern maps to (kind, helpers). A helper, such as libc, has a kind. Each of our files
@@ -26,7 +26,7 @@ C, PYTHON = 1, 2
 CODE = {
     r"libscarce|/libc[.-]|/libstdc\+\+": (C, 0),
     r"/libpython3|bin/python3|/_multiarray_umath": (PYTHON, 0),
-    r"mxshim/_native": (0, C),
+    r"mxshim/(_native|libmxshim)": (0, C),
     r"mxshim/_fastcall": (0, C | PYTHON),
 }
 process = ctypes.PyDLL(None)
@@ -58,9 +58,9 @@ def attempt(path, successes):
     except Exception as error:
         outcome = repr(error)
     watching.value = False
-    if lib.mxshim_failure_status():
+    if lib.mxshim_fault().status:
         outcome += ", and left a failure on the thread"
-        lib.mxshim_failure_clear()
+        lib.mxshim_fault_clear()
     return outcome
 
 
@@ -93,7 +93,7 @@ def launches(libraries):
         finally:
             mxshim.cuda.synchronize()
             faults, driver.faults = driver.faults, []
-            assert (faults, driver.entered, state._owner._lock._is_owned()) == ([], [], False)
+            assert (faults, driver.entered, state._state._lock._is_owned()) == ([], [], False)
 
     named = {
         "hit": lambda: paths.gives(4, ops.twice(x).host),
@@ -110,7 +110,7 @@ def launches(libraries):
 
 def planted(libraries):
     """A path that leaks, and that hides the lack of memory."""
-    return [], {"careless": lib.mxshim_library_new}
+    return [], {"careless": lambda: lib.mxshim_owner_new(ffi.NULL, ffi.NULL)}
 
 
 if __name__ == "__main__":

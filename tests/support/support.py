@@ -108,7 +108,9 @@ def pausing():
 
 def build_cached(cache, source, **options):
     """Build a test library, or reuse the one that the same sources and builder gave before."""
-    inputs = [source, OPS / "common.h", Path(sdk.__file__).with_name("compiler.py")]
+    builder = Path(sdk.__file__).parent
+    inputs = [source, OPS / "common.h", *sorted(builder.glob("*.py"))]
+    inputs += sorted((builder / "entry_points").iterdir())
     inputs += sorted(Path(mxshim.get_include()).rglob("*.h"))
     recipe = repr((options, os.environ.get("CXX"), os.environ.get("NVCC"))).encode()
     digest = hashlib.sha256(recipe + b"".join(path.read_bytes() for path in inputs)).hexdigest()

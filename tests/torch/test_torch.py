@@ -100,7 +100,7 @@ def test_writes_bump_the_version(lib, way, form):
 
 @pytest.mark.parametrize("shift", [-8, -4, 0, 4, 8])
 def test_out_may_overlap_an_input(lib, shift):
-    for _ in range(2):  # the second time, C is the first to see them
+    for _ in range(2):
         memory = torch.arange(24.0)
         x, out = memory[8:16], memory[8 + shift : 16 + shift]
         expected = x.flip(0)

@@ -1,6 +1,5 @@
-/* Reading and making other libraries' arrays: through DLPack's C exchange table, which PyTorch
- * offers, or through a few attributes, as CuPy has none. */
-#include "python/fastcall.h"
+/* Reading and making tensors through DLPack's C exchange table, which PyTorch offers. */
+#include "python/ops/ops.h"
 
 /* The layouts are those of DLPack 1.3. */
 enum { MAJOR = 1, MINOR = 3, CPU = 1, CUDA = 2 };
@@ -13,119 +12,81 @@ typedef struct Managed {
   DLTensor tensor;
 } Managed;
 
-typedef struct Table {
+struct ExchangeTable {
   uint32_t major, minor;
-  const struct Table *older;
+  const struct ExchangeTable *older;
   void *allocate, *export_managed;
   int (*import_managed)(Managed *managed, PyObject **result);
   int (*describe)(PyObject *object, DLTensor *result);
-} Table;
+};
 
-/* Exact types only: a subclass may give its tensors another meaning. Numbered from 1. */
-static struct {
-  PyTypeObject *type;
-  const Table *table;
-  PyObject *read; /* without a table: gives the address, GPU, dtype, shape, and if contiguous */
-} *known;
-static unsigned num_known;
+static const DLDataType dl_types[MXSHIM_NUM_DTYPES] = {
+    {2, 32, 1}, {2, 64, 1}, {2, 16, 1}, {1, 8, 1}, {0, 32, 1}, {0, 8, 1}, {0, 64, 1}};
 
-/* exchange(type, read=None) */
-PyObject *exchange_register(PyObject *Py_UNUSED(module), PyObject *args) {
-  PyObject *type, *read = NULL;
-  if (!PyArg_ParseTuple(args, "O!|O", &PyType_Type, &type, &read)) return NULL;
-  PyObject *capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
-  const Table *table = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+/* use_exchange_table(types), which does nothing if the first of them has no table. */
+PyObject *exchange_use(PyObject *object, PyObject *types) {
+  Adapter *self = (Adapter *)object;
+  if (!PyTuple_Check(types) || !PyTuple_GET_SIZE(types)) return PyErr_BadArgument(), NULL;
+  PyObject *capsule = PyObject_GetAttrString(PyTuple_GET_ITEM(types, 0), "__dlpack_c_exchange_api__");
+  const struct ExchangeTable *table =
+      capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
   Py_XDECREF(capsule);
   PyErr_Clear();
   while (table && table->major != MAJOR) table = table->older;
-  if (!read && !(table && table->describe)) Py_RETURN_FALSE;
-  void *larger = PyMem_Realloc(known, (num_known + 2) * sizeof *known);
-  if (!larger) return PyErr_NoMemory();
-  known = larger;
-  known[++num_known].type = (PyTypeObject *)Py_NewRef(type);
-  known[num_known].table = table;
-  known[num_known].read = Py_XNewRef(read);
-  Py_RETURN_TRUE;
+  Py_XSETREF(self->plain_types, Py_NewRef(types));
+  self->table = table && table->describe ? table : NULL;
+  Py_RETURN_NONE;
 }
 
-/* Enough to tell dtypes apart, and contiguous arrays from the rest, whose strides it makes zero. */
-static bool read_attributes(PyObject *read, PyObject *object, DLTensor *tensor) {
-  static int64_t dims[MXSHIM_MAX_NDIM], zeros[MXSHIM_MAX_NDIM];
-  const int collecting = PyGC_Disable(); /* a finalizer could free what our caller has borrowed */
-  PyObject *facts = PyObject_CallOneArg(read, object), *shape;
-  if (collecting) PyGC_Enable();
-  unsigned long long address;
-  int gpu, contiguous;
-  PyArray_Descr *dtype;
-  const bool ok = facts &&
-                  PyArg_ParseTuple(facts, "KiO!O!p", &address, &gpu, &PyArrayDescr_Type, &dtype,
-                                   &PyTuple_Type, &shape, &contiguous) &&
-                  PyTypeNum_ISNUMBER(dtype->type_num) && PyArray_ISNBO(dtype->byteorder) &&
-                  PyTuple_GET_SIZE(shape) <= MXSHIM_MAX_NDIM;
-  if (ok) {
-    *tensor = (DLTensor){(void *)address, {CUDA, gpu}, PyTuple_GET_SIZE(shape),
-                         {dtype->type_num, 8 * PyDataType_ELSIZE(dtype), 1},
-                         dims, contiguous ? NULL : zeros, 0};
-    for (int i = 0; i < tensor->ndim; i++) dims[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, i));
+/* Only exact types count, as a subclass may give its tensors another meaning. */
+static bool is_plain(const Adapter *adapter, PyObject *value) {
+  for (Py_ssize_t i = 0; adapter->table && i < PyTuple_GET_SIZE(adapter->plain_types); i++) {
+    if ((PyObject *)Py_TYPE(value) == PyTuple_GET_ITEM(adapter->plain_types, i)) return true;
   }
-  Py_XDECREF(facts);
-  return ok;
+  return false;
 }
 
-int exchange_read(PyObject *object, DLTensor *tensor) {
-  int number = num_known;
-  while (number && known[number].type != Py_TYPE(object)) number--;
-  if (!number) return 0;
-  PyObject *read = known[number].read;
-  const Table *table = known[number].table;
-  if (read ? read_attributes(read, object, tensor) : !table->describe(object, tensor)) {
-    return number;
-  }
-  PyErr_Clear();
-  return 0;
-}
-
-/* window(array type, dtype, tensor): an array on the tensor's memory, which holds nothing. */
-PyObject *exchange_window(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-  if (count != 3 || !PyType_Check(args[0]) || !PyArray_DescrCheck(args[1])) {
-    return PyErr_BadArgument(), NULL;
-  }
-  int number = num_known;
-  while (number && !PyObject_TypeCheck(args[2], known[number].type)) number--;
-  if (!number || known[number].read) return PyErr_BadArgument(), NULL;
+bool exchange_read(Operand *operand) {
   DLTensor tensor;
-  if (known[number].table->describe(args[2], &tensor)) return NULL;
-  npy_intp strides[tensor.ndim + 1];
-  for (int i = 0; tensor.strides && i < tensor.ndim; i++) {
-    strides[i] = tensor.strides[i] * (tensor.dtype.bits / 8);
+  if (!is_plain(operand->adapter, operand->value)) return false;
+  if (operand->adapter->table->describe(operand->value, &tensor)) return PyErr_Clear(), false;
+  int dtype = 0;
+  while (dtype < MXSHIM_NUM_DTYPES && memcmp(dl_types + dtype, &tensor.dtype, sizeof tensor.dtype)) {
+    dtype++;
   }
-  static _Alignas(64) char nowhere; /* for an empty tensor; given NULL, NumPy would allocate */
-  return PyArray_NewFromDescr((PyTypeObject *)args[0], (PyArray_Descr *)Py_NewRef(args[1]),
-                              tensor.ndim, tensor.shape, tensor.strides ? strides : NULL,
-                              tensor.data ? (char *)tensor.data + tensor.byte_offset : &nowhere,
-                              NPY_ARRAY_WRITEABLE, NULL);
+  const int device = tensor.device.device_type;
+  if (dtype == MXSHIM_NUM_DTYPES || !tensor.data || (device != CPU && device != CUDA)) return false;
+  operand->spec = (MXShimSpec){tensor.shape, tensor.ndim, dtype};
+  operand->gpu = device == CPU ? MXSHIM_ON_CPU : tensor.device.device_id;
+  operand->data = (char *)tensor.data + tensor.byte_offset;
+  operand->strides = tensor.strides;
+  bool contiguous = !((uintptr_t)operand->data & (mxshim_item_size(dtype) - 1));
+  int64_t elements = 1;
+  for (int axis = tensor.ndim; axis--; elements *= tensor.shape[axis]) {
+    contiguous &= !tensor.strides || tensor.shape[axis] == 1 || tensor.strides[axis] == elements;
+  }
+  operand->size = elements * mxshim_item_size(dtype);
+  operand->flags = contiguous ? CONTIGUOUS : 0;
+  return true;
 }
 
 static void free_managed(Managed *managed) { free(managed); }
 
 /* One block holds the description and the data. The table's own allocator would make two tensors
  * for each one that it returns. */
-PyObject *exchange_new(int type, const MXShimPlan *plan, int output, DLDataType dtype,
+PyObject *exchange_new(const Adapter *adapter, MXShimSpec spec, size_t size, size_t alignment,
                        void **data) {
-  const int ndim = plan->ndims[plan->num_inputs + output];
-  const int64_t *dims = plan->shapes[plan->num_inputs + output];
-  const size_t alignment = Py_MAX(plan->host.alignment, 64); /* PyTorch's own is 64 */
-  size_t size = dtype.bits / 8;
-  for (int i = 0; i < ndim; i++) size *= dims[i];
-  Managed *managed = malloc(sizeof *managed + 2 * ndim * sizeof *dims + alignment + size);
+  alignment = Py_MAX(alignment, 64); /* PyTorch's own tensors have this much. */
+  Managed *managed = malloc(sizeof *managed + 2 * spec.ndim * sizeof(int64_t) + alignment + size);
   if (!managed) return PyErr_NoMemory();
-  int64_t *shape = (int64_t *)(managed + 1), *strides = shape + ndim;
-  for (int64_t i = ndim, stride = 1; i--; stride *= Py_MAX(dims[i], 1)) {
-    shape[i] = dims[i], strides[i] = stride;
+  int64_t *shape = (int64_t *)(managed + 1), *strides = shape + spec.ndim;
+  for (int64_t axis = spec.ndim, stride = 1; axis--; stride *= Py_MAX(shape[axis], 1)) {
+    shape[axis] = spec.shape[axis], strides[axis] = stride;
   }
-  *data = (void *)(((uintptr_t)(strides + ndim) + alignment - 1) & -alignment);
+  *data = (void *)(((uintptr_t)(strides + spec.ndim) + alignment - 1) & -alignment);
   *managed = (Managed){MAJOR, MINOR, NULL, free_managed, 0,
-                       {*data, {CPU, 0}, ndim, dtype, shape, strides, 0}};
+                       {*data, {CPU, 0}, spec.ndim, dl_types[spec.dtype], shape, strides, 0}};
   PyObject *tensor;
-  return known[type].table->import_managed(managed, &tensor) ? NULL : tensor; /* which takes it */
+  /* The import takes the block over, even if it fails. */
+  return adapter->table->import_managed(managed, &tensor) ? NULL : tensor;
 }

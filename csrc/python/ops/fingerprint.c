@@ -1,6 +1,6 @@
 /* Telling whether arrays have changed, which NumPy does not record. This guards against accidents
  * only: any one changed word is certain to show, and more than one all but certain. */
-#include "python/fastcall.h"
+#include "python/ops/ops.h"
 
 typedef uint64_t Pair __attribute__((vector_size(16)));
 enum { LANES = 8, BLOCK = LANES * sizeof(Pair), WORTH_RELEASING_GIL = 1 << 16 };

@@ -1,200 +1,244 @@
-/* Replaying a plan on NumPy arrays whose shapes and dtypes are known to match it. Arrays that a
- * kernel cannot use where they lie are copied. If it writes to any of those, the call goes to
- * `self._stage(state, arrays, unfit)`. */
-#include "python/fastcall.h"
+/* A plan as a Python object: finding the one for a call, and running one that is already known. */
+#include "python/ops/ops.h"
 
-static size_t bytes_of(PyArrayObject *array) {
-  return size_in_bytes(PyArray_DESCR(array), PyArray_NDIM(array), PyArray_DIMS(array));
-}
-
-static bool has_kernel_layout(PyArrayObject *array, size_t alignment) {
-  return PyArray_ISCARRAY_RO(array) && is_aligned(array, alignment); /* native-endian, too */
-}
-
-/* Arrays of another layout are replaced by copies, so they are in nobody's way. */
-static bool can_be_written(PyArrayObject *const *arrays, Py_ssize_t count, Py_ssize_t index,
-                           size_t alignment) {
-  PyArrayObject *array = arrays[index];
-  if (!PyArray_ISWRITEABLE(array)) return false;
-  const size_t size = bytes_of(array);
-  for (Py_ssize_t i = 0; i < count; i++) {
-    PyArrayObject *other = arrays[i];
-    if (i != index && overlap(PyArray_DATA(array), size, PyArray_DATA(other), bytes_of(other)) &&
-        has_kernel_layout(other, alignment)) {
-      return false;
-    }
+/* Takes over `native`. */
+static Plan *plan_wrap(MXShimPlan *native, const Call *call) {
+  Plan *self = PyObject_New(Plan, &PlanType);
+  if (!self) return mxshim_plan_free(native), NULL;
+  const MXShimOp *op = native->op;
+  *self = (Plan){self->ob_base, native, Py_NewRef(call->registration), Py_NewRef(call->attrs),
+                 .leaks_unannounced = op->is_stateful && !op->library->entries._opCallDestroyOpState};
+  if (native->gpu >= 0 && call->adapter) {
+    self->launcher = PyObject_CallFunctionObjArgs(hooks.launcher, self, call->adapter, NULL);
+    if (!self->launcher) Py_CLEAR(self);
   }
-  return true;
-}
-
-/* Whether the kernel can be given array `index` itself. */
-static inline bool fits(const Plan *self, PyObject *const *objects, Py_ssize_t count,
-                        Py_ssize_t index) {
-  PyArrayObject *const *arrays = (PyArrayObject *const *)objects;
-  const size_t alignment = self->native->host.alignment;
-  return has_kernel_layout(arrays[index], alignment) &&
-         (!is_written(self, index) || can_be_written(arrays, count, index, alignment));
-}
-
-/* Bytes with a flag for each array. */
-static PyObject *unfit(PyObject *self, PyObject *const *arrays, Py_ssize_t count) {
-  PyObject *flags = PyBytes_FromStringAndSize(NULL, count);
-  for (Py_ssize_t i = 0; flags && i < count; i++) {
-    PyBytes_AS_STRING(flags)[i] = !fits((Plan *)self, arrays, count, i);
-  }
-  return flags;
-}
-
-static PyObject *stage(PyObject *self, Owner *state, PyObject *const *arrays, Py_ssize_t count) {
-  static PyObject *name;
-  if (!intern(&name, "_stage")) return NULL;
-  PyObject *tuple = tuple_of(arrays, count), *flags = tuple ? unfit(self, arrays, count) : NULL;
-  PyObject *owner = state ? (PyObject *)state : Py_None;
-  PyObject *result =
-      flags ? PyObject_CallMethodObjArgs(self, name, owner, tuple, flags, NULL) : NULL;
-  Py_XDECREF(tuple);
-  Py_XDECREF(flags);
-  return result;
-}
-
-static PyObject *plan_empty_like(PyObject *self, PyObject *object) {
-  if (!PyArray_Check(object)) return PyErr_BadArgument(), NULL;
-  PyArrayObject *array = (PyArrayObject *)object;
-  PyArray_Descr *dtype = PyArray_DescrFromType(PyArray_TYPE(array));
-  if (!dtype) return NULL;
-  PyObject *result = array_new(dtype, PyArray_NDIM(array), PyArray_DIMS(array),
-                               ((Plan *)self)->native->host.alignment, false);
-  Py_DECREF(dtype);
-  return result;
-}
-
-static PyObject *replay_with_copies(PyObject *self, Owner *state, PyObject *const *given,
-                                    Py_ssize_t count) {
-  PyObject *arrays[count], *result = NULL;
-  Py_ssize_t ready = 0;
-  for (; ready < count; ready++) {
-    PyObject *array = given[ready];
-    if (fits((Plan *)self, given, count, ready)) {
-      arrays[ready] = Py_NewRef(array);
-    } else if (is_written((Plan *)self, ready)) {
-      break;
-    } else if (!(arrays[ready] = plan_empty_like(self, array)) ||
-               PyArray_CopyInto((PyArrayObject *)arrays[ready], (PyArrayObject *)array)) {
-      Py_XDECREF(arrays[ready]);
-      break;
-    }
-  }
-  if (ready == count) result = plan_replay(self, state, arrays, count);
-  const bool declined = ready < count && !PyErr_Occurred();
-  while (ready) Py_DECREF(arrays[--ready]);
-  return declined ? stage(self, state, given, count) : result;
-}
-
-int plan_enter(Plan *self, Owner *state, MXShimCall *call) {
-  /* Libraries cache on version IDs, and nothing tells us whether an array has changed. */
-  static size_t next_version = 1;
-  call->first_version = next_version;
-  next_version += call->count = self->native->num_inputs + self->native->num_outputs;
-  int status;
-  Py_BEGIN_ALLOW_THREADS
-  status = api->invoke(self->native, state ? state->native : NULL, call);
-  Py_END_ALLOW_THREADS
-  return status;
-}
-
-PyObject *plan_replay(PyObject *object, Owner *state, PyObject *const *given, Py_ssize_t count) {
-  Plan *self = (Plan *)object;
-  const MXShimPlan *plan = self->native;
-  const int in = plan->num_inputs, out = plan->num_outputs;
-  for (Py_ssize_t i = 0; i < count; i++) {
-    if (!fits(self, given, count, i)) return replay_with_copies(object, state, given, count);
-  }
-
-  PyObject *operands[in + out + 1], **outputs = operands + in;
-  void *data[in + out + 1];
-  size_t sizes[out + 1];
-  const bool allocate = count == in, zero = plan->host.zero_outputs;
-  for (int i = 0; i < in; i++) data[i] = PyArray_DATA((PyArrayObject *)(operands[i] = given[i]));
-  for (int ready = 0; ready < out; ready++) {
-    const int i = in + ready;
-    outputs[ready] =
-        allocate ? array_new((PyArray_Descr *)PyTuple_GET_ITEM(self->out_dtypes, ready),
-                             plan->ndims[i], plan->shapes[i], plan->host.alignment, zero)
-                 : Py_NewRef(given[i]);
-    if (!outputs[ready]) return result_of(outputs, ready, false);
-    data[i] = PyArray_DATA((PyArrayObject *)outputs[ready]);
-  }
-
-  MXShimCall call = {.data = data, .holders = (void **)operands,
-                     .to_zero = allocate ? NULL : bytes_to_zero(self, sizes)};
-  const int status = plan_enter(self, state, &call);
-  if (status) raise_status(object, status, call.failed_in);
-  return result_of(outputs, out, !status);
-}
-
-static bool are_operands(PyObject *self, PyObject *const *arrays, Py_ssize_t count) {
-  const MXShimPlan *plan = ((Plan *)self)->native;
-  bool ok = count == plan->num_inputs || count == plan->num_inputs + plan->num_outputs;
-  for (Py_ssize_t i = 0; ok && i < count; i++) ok = PyArray_Check(arrays[i]);
-  return ok || PyErr_BadArgument();
-}
-
-static PyObject *plan_run(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-  Owner *state;
-  if (!are_operands(self, args + 1, count - 1) || !owner_or_none(args[0], &state)) return NULL;
-  return plan_replay(self, state, args + 1, count - 1);
-}
-
-static PyObject *plan_unfit(PyObject *self, PyObject *const *arrays, Py_ssize_t count) {
-  return are_operands(self, arrays, count) ? unfit(self, arrays, count) : NULL;
-}
-
-static PyObject *plan_create_state(PyObject *self, PyObject *Py_UNUSED(arguments)) {
-  MXShimOwner *state;
-  int status;
-  Py_BEGIN_ALLOW_THREADS
-  status = api->create_state(((Plan *)self)->native, &state);
-  Py_END_ALLOW_THREADS
-  return status ? raise_status(self, status, MXSHIM_IN_CREATOR) : owner_wrap(state, self);
-}
-
-static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-  unsigned long long address;
-  PyObject *out_dtypes, *mutated;
-  if (!PyArg_ParseTuple(args, "KO!S", &address, &PyTuple_Type, &out_dtypes, &mutated)) return NULL;
-  if (!address) return PyErr_NoMemory();
-  Plan *self = (Plan *)type->tp_alloc(type, 0);
-  if (!self) {
-    api->plan_free((MXShimPlan *)address);
-    return NULL;
-  }
-  self->native = (MXShimPlan *)address;
-  self->out_dtypes = Py_NewRef(out_dtypes);
-  self->mutated = Py_NewRef(mutated);
-  return (PyObject *)self;
+  return self;
 }
 
 static void plan_dealloc(PyObject *object) {
   Plan *self = (Plan *)object;
-  api->plan_free(self->native);
-  Py_DECREF(self->out_dtypes);
-  Py_DECREF(self->mutated);
-  Py_TYPE(self)->tp_free(self);
+  mxshim_plan_free(self->native);
+  Py_DECREF(self->registration);
+  Py_DECREF(self->attrs);
+  Py_XDECREF(self->backward);
+  Py_XDECREF(self->launcher);
+  Py_XDECREF(self->inputs);
+  Py_XDECREF(self->outputs);
+  PyObject_Free(self);
 }
+
+static Plan *infer(const LoadedOp *op, const Call *call) {
+  const int count = Py_MAX(call->num_inputs, 0);
+  SCRATCH(MXShimSpec, specs, count);
+  SCRATCH(int, storage, count);
+  if (!specs || !storage) return NULL;
+  for (int i = 0; i < count; i++) {
+    specs[i] = call->operands[i].spec, storage[i] = call->operands[i].storage;
+  }
+  const MXShimQuery query = {op->native, op->options, PyBytes_AS_STRING(call->attrs),
+                             PyBytes_GET_SIZE(call->attrs), call->gpu,
+                             call->num_inputs < 0 ? NULL : specs, storage, count};
+  MXShimPlan *native;
+  int status;
+  Py_BEGIN_ALLOW_THREADS
+  status = mxshim_plan_forward(&query, &native);
+  Py_END_ALLOW_THREADS
+  return status ? (explain(call), NULL) : plan_wrap(native, call);
+}
+
+Plan *plan_for(LoadedOp *op, Call *call) {
+  if (call->gpu == MXSHIM_ANY_DEVICE) call->gpu = MXSHIM_ON_CPU;
+  const size_t attrs_size = PyBytes_GET_SIZE(call->attrs);
+  size_t length = words_for(attrs_size) + 2;
+  for (int i = 0; i < call->num_inputs; i++) length += 1 + call->operands[i].spec.ndim;
+  SCRATCH(uint64_t, words, length);
+  if (!words) return NULL;
+  uint64_t *next = put_bytes(words, call->num_inputs < 0, PyBytes_AS_STRING(call->attrs), attrs_size);
+  /* A plan for a GPU has a launcher, which allocates through one library. */
+  *next++ = call->gpu;
+  *next++ = call->gpu >= 0 ? (uintptr_t)call->adapter : 0;
+  for (int i = 0; i < call->num_inputs; i++) {
+    const Operand *operand = call->operands + i;
+    const MXShimSpec spec = operand->spec;
+    *next++ = (uint64_t)spec.ndim << 16 | operand->storage << 8 | (uint8_t)spec.dtype;
+    for (int axis = 0; axis < spec.ndim; axis++) *next++ = spec.shape[axis];
+  }
+  Key key = {words, length, 0};
+  Plan *plan = (Plan *)table_get(&op->plans, &key);
+  if (plan || !(plan = infer(op, call))) return plan;
+  const size_t size = sizeof *plan + plan->native->size + attrs_size;
+  if (!table_put(&op->plans, &key, (PyObject *)plan, size)) Py_CLEAR(plan);
+  return plan;
+}
+
+/* The operands say which storage the gradients have. With none, all is dense. */
+static Plan *backward_for(Plan *forward, const Call *call) {
+  const MXShimPlan *native = forward->native;
+  const int count = native->num_inputs + 2 * native->num_outputs;
+  SCRATCH(int, storage, count);
+  if (!storage) return NULL;
+  for (int i = 0; i < count; i++) storage[i] = i < call->count ? call->operands[i].storage : 0;
+  Plan *known = forward->backward;
+  if (known && !memcmp(known->native->storage, storage, count * sizeof *storage)) {
+    return (Plan *)Py_NewRef(known);
+  }
+  MXShimPlan *backward;
+  int status;
+  Py_BEGIN_ALLOW_THREADS
+  status = mxshim_plan_backward(native, storage, &backward);
+  Py_END_ALLOW_THREADS
+  Plan *plan = status ? (explain(call), NULL) : plan_wrap(backward, call);
+  if (plan) Py_XSETREF(forward->backward, (Plan *)Py_NewRef(plan));
+  return plan;
+}
+
+static void start_on(Call *call, Plan *plan) {
+  call_start(call, plan->registration, plan->attrs);
+  call->plan = plan;
+  call->num_inputs = plan->native->num_inputs;
+  call->is_backward = plan->native->is_backward;
+}
+
+/* The operands were not what the plan came from, so all of them are checked against it. */
+static PyObject *replay_if_like(Call *call) {
+  const MXShimPlan *plan = call->plan->native;
+  if (call->gpu == MXSHIM_ANY_DEVICE) call->gpu = plan->gpu;
+  call->has_out = call->count > plan->num_inputs;
+  if (call->gpu != plan->gpu || (call->gpu >= 0 && !call->plan->launcher) || !plan->has_specs ||
+      call->count != plan->num_inputs + call->has_out * plan->num_outputs) {
+    return refuse(call, MXSHIM_UNLIKE_PLAN, 0, 0), NULL;
+  }
+  return check_like_plan(call, 0) ? replay(call) : NULL;
+}
+
+/* run(state, arrays, keep=KEEP_NOTHING, workspace=None). The arrays may include the outputs. */
+static PyObject *plan_run(PyObject *self, PyObject *args) {
+  Call call;
+  start_on(&call, (Plan *)self);
+  PyObject *state, *arrays, *result = NULL;
+  if (!PyArg_ParseTuple(args, "OO!|iO", &state, &PyTuple_Type, &arrays, &call.keep, &call.workspace)) {
+    return NULL;
+  }
+  call.state = state == Py_None ? NULL : state;
+  if (call_read(&call, PySequence_Fast_ITEMS(arrays), PyTuple_GET_SIZE(arrays), NEEDS_DATA)) {
+    result = replay_if_like(&call);
+  }
+  call_end(&call);
+  return result;
+}
+
+/* run_backward(state, *gradients, *inputs, *outputs) */
+static PyObject *plan_run_backward(PyObject *object, PyObject *const *args, Py_ssize_t count) {
+  Plan *self = (Plan *)object, *backward = NULL;
+  if (count < 1) return PyErr_BadArgument(), NULL;
+  Call call;
+  start_on(&call, self);
+  call.state = args[0] == Py_None ? NULL : args[0];
+  call.is_backward = true, call.num_inputs = count - 1;
+  PyObject *result = NULL;
+  if (call_read(&call, args + 1, count - 1, NEEDS_DATA) && (backward = backward_for(self, &call))) {
+    call.plan = backward;
+    result = replay_if_like(&call);
+  }
+  call_end(&call);
+  Py_XDECREF(backward);
+  return result;
+}
+
+static PyObject *plan_dense_backward(PyObject *self, PyObject *Py_UNUSED(arguments)) {
+  Call call;
+  start_on(&call, (Plan *)self);
+  return (PyObject *)backward_for((Plan *)self, &call);
+}
+
+bool plan_announce_leak(Plan *self) {
+  self->leaks_unannounced = false;
+  return succeeded(PyObject_CallOneArg(hooks.warn_of_leak, self->registration));
+}
+
+static PyObject *plan_fail(PyObject *self, PyObject *Py_UNUSED(arguments)) {
+  Call call;
+  start_on(&call, (Plan *)self);
+  return explain(&call), NULL;
+}
+
+/* new_owner(any_shape) */
+static PyObject *plan_new_owner(PyObject *object, PyObject *any_shape) {
+  Plan *self = (Plan *)object;
+  if (self->leaks_unannounced && !plan_announce_leak(self)) return NULL;
+  MXShimOwner *state;
+  int status;
+  Py_BEGIN_ALLOW_THREADS
+  status = mxshim_state_new(self->native, any_shape == Py_True, &state);
+  Py_END_ALLOW_THREADS
+  return status ? plan_fail(object, NULL) : owner_wrap(state, object);
+}
+
+/* new_state(any_shape). On a GPU the Owner needs a holder, which orders and awaits its kernels. */
+PyObject *plan_new_state(PyObject *self, PyObject *any_shape) {
+  PyObject *launcher = ((Plan *)self)->launcher;
+  return launcher ? PyObject_CallMethod(launcher, "_new_state", "OO", self, any_shape)
+                  : plan_new_owner(self, any_shape);
+}
+
+static PyObject *specs_of(Plan *self, PyObject **cached, int first, int count) {
+  if (*cached) return Py_NewRef(*cached);
+  PyObject *specs = PyTuple_New(self->native->has_specs ? count : 0);
+  for (int i = 0; specs && i < PyTuple_GET_SIZE(specs); i++) {
+    const MXShimSpec spec = mxshim_spec_at(self->native, first + i);
+    PyObject *shape = shape_tuple(spec);
+    PyObject *pair = shape ? Py_BuildValue("NO", shape, dtypes[spec.dtype]) : NULL;
+    if (pair) PyTuple_SET_ITEM(specs, i, pair);
+    else Py_CLEAR(specs);
+  }
+  if (specs) Py_XSETREF(*cached, Py_NewRef(specs));
+  return specs;
+}
+
+#define GETTER(name, expression)                                           \
+  static PyObject *get_##name(PyObject *object, void *Py_UNUSED(unused)) { \
+    Plan *self = (Plan *)object;                                           \
+    const MXShimPlan *plan = self->native;                                 \
+    return expression;                                                     \
+  }
+GETTER(inputs, specs_of(self, &self->inputs, 0, plan->num_inputs))
+GETTER(outputs, specs_of(self, &self->outputs, plan->num_inputs, plan->num_outputs))
+GETTER(num_outputs, PyLong_FromLong(plan->num_outputs))
+GETTER(mutated, PyBytes_FromStringAndSize((char *)plan->written, plan->num_inputs))
+GETTER(gpu, plan->gpu < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(plan->gpu))
+GETTER(phase, PyUnicode_FromString(plan->is_backward ? "backward" : "forward"))
+GETTER(is_sparse, PyBool_FromLong(plan->is_sparse))
+GETTER(alignment, PyLong_FromSize_t(plan->options.alignment))
+GETTER(zeroes, PyBool_FromLong(!plan->options.skip_zeroing))
+
+static PyObject *plan_output_storage(PyObject *self, PyObject *number) {
+  const MXShimPlan *plan = ((Plan *)self)->native;
+  const long output = PyLong_AsLong(number);
+  if (output == -1 && PyErr_Occurred()) return NULL;
+  const bool exists = 0 <= output && output < plan->num_outputs;
+  return PyLong_FromLong(exists ? plan->storage[plan->num_inputs + output] : MXSHIM_DENSE);
+}
+
+#define GET(field) {.name = #field, .get = get_##field}
+#define MEMBER(name) {#name, T_OBJECT, offsetof(Plan, name), READONLY, NULL}
 
 PyTypeObject PlanType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "mxshim._fastcall.Plan",
     .tp_basicsize = sizeof(Plan),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .tp_new = plan_new,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     .tp_dealloc = plan_dealloc,
     .tp_methods = (PyMethodDef[]){
-        {"run", FASTCALL(plan_run), NULL},
-        {"invoke", FASTCALL(plan_invoke), NULL},
-        {"unfit", FASTCALL(plan_unfit), NULL},
-        {"empty_like", plan_empty_like, METH_O, NULL},
-        {"create_state", plan_create_state, METH_NOARGS, NULL},
+        {"run", plan_run, METH_VARARGS, NULL},
+        {"run_backward", FASTCALL(plan_run_backward), NULL},
+        {"dense_backward", plan_dense_backward, METH_NOARGS, NULL},
+        {"new_owner", plan_new_owner, METH_O, NULL},
+        {"new_state", plan_new_state, METH_O, NULL},
+        {"output_storage", plan_output_storage, METH_O, NULL},
+        {"_fail", plan_fail, METH_NOARGS, NULL},
         {0},
     },
+    .tp_getset = (PyGetSetDef[]){GET(inputs), GET(outputs), GET(num_outputs), GET(mutated), GET(gpu),
+                                 GET(phase), GET(is_sparse), GET(alignment), GET(zeroes), {0}},
+    .tp_members = (PyMemberDef[]){MEMBER(registration), MEMBER(attrs), MEMBER(launcher), {0}},
 };

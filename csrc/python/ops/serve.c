@@ -1,16 +1,16 @@
-/* Running operators that are written in Python. A kernel is mxshim.provider.kernel.Kernel, a tuple.
+/* Running operators that are written in Python. A `kernel` is a mxshim.provider.methods.Methods.
  *
  * An operator may keep an array, or a view of one, for as long as it likes. Under our host each
  * array therefore holds the caller's own. Any other host frees its memory when it likes, so there
  * the operator works on copies. */
-#include "python/fastcall.h"
+#include "python/ops/ops.h"
 
 #include "provider/provider.h"
 
 enum { FORWARD, BACKWARD, DESTROY, MUTATED, COLLECT };
 
-/* Two functions from (token, attribute texts) to a kernel, and the dtypes by MXNet's code. */
-static PyObject *create_kernel, *stateless_kernel, *dtypes;
+/* Two functions from (token, attribute texts) to a kernel. */
+static PyObject *create_kernel, *stateless_kernel;
 
 static PyObject *ask_for_kernel(PyObject *function, const MXShimRequest *request) {
   PyObject *texts = PyTuple_New(2 * request->count);
@@ -34,16 +34,16 @@ static const MXShimTensors *side_of(const MXShimWork *work, int *index) {
 }
 
 static PyObject *holder_of(const MXShimWork *work, int position, void *data) {
-  const MXShimCall *call = work->call;
-  const bool known = call && call->holders && position < call->count;
-  return known && call->data[position] == data ? call->holders[position] : NULL;
+  const MXShimRun *run = work->run;
+  const bool known = run && run->holders && position < run->num_holders;
+  return known && run->data[position] == data ? run->holders[position] : NULL;
 }
 
 static PyObject *array_for(const MXShimWork *work, int position, bool writable) {
   int i = position;
   const MXShimTensors *side = side_of(work, &i);
-  PyObject *dtype = PyTuple_GetItem(dtypes, side->dtypes[i]);
-  if (!dtype) return NULL;
+  if ((unsigned)side->dtypes[i] >= MXSHIM_NUM_DTYPES) return PyErr_BadArgument(), NULL;
+  PyArray_Descr *dtype = dtypes[side->dtypes[i]];
   PyObject *holder = holder_of(work, position, side->data[i]);
   PyArrayObject *array = (PyArrayObject *)PyArray_NewFromDescr(
       &PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), side->ndims[i], side->shapes[i], NULL,
@@ -60,7 +60,7 @@ static PyObject *array_for(const MXShimWork *work, int position, bool writable) 
   return (PyObject *)array;
 }
 
-static bool copy_back(const MXShimWork *work, int position, PyArrayObject *array, size_t size) {
+static bool write_back(const MXShimWork *work, int position, PyArrayObject *array, size_t size) {
   int i = position;
   void *data = side_of(work, &i)->data[i];
   if (holder_of(work, position, data) || !size) return true;
@@ -115,10 +115,12 @@ static bool call_method(PyObject *kernel, const MXShimWork *work, PyObject *cons
 
 static bool run_with_gil(PyObject *kernel, const MXShimWork *work) {
   const int in = work->inputs.count, count = in + work->outputs.count;
-  PyObject *mutated = PyTuple_GET_ITEM(kernel, MUTATED), *arrays[count + 1];
+  PyObject *mutated = PyTuple_GET_ITEM(kernel, MUTATED);
   const int num_flags = work->is_forward ? PyBytes_GET_SIZE(mutated) : 0;
-  size_t written[count + 1];
-  if (Py_EnterRecursiveCall(" in an operator")) return false; /* our frames are large */
+  SCRATCH(PyObject *, arrays, count);
+  SCRATCH(size_t, written, count);
+  if (!arrays || !written) return false;
+  if (Py_EnterRecursiveCall(" in an operator")) return false; /* C's frames are large. */
   int made = 0;
   for (; made < count; made++) {
     const bool writable = made >= in || (made < num_flags && PyBytes_AS_STRING(mutated)[made]);
@@ -128,8 +130,8 @@ static bool run_with_gil(PyObject *kernel, const MXShimWork *work) {
   bool ok = made == count && call_method(kernel, work, arrays);
   for (int i = 0; i < made; i++) {
     PyArrayObject *array = (PyArrayObject *)arrays[i];
-    ok = ok && copy_back(work, i, array, written[i]);
-    PyArray_CLEARFLAGS(array, NPY_ARRAY_WRITEABLE); /* if it was kept: it is the caller's now */
+    ok = ok && write_back(work, i, array, written[i]);
+    PyArray_CLEARFLAGS(array, NPY_ARRAY_WRITEABLE); /* A kept array is the caller's now. */
     Py_DECREF(array);
   }
   Py_LeaveRecursiveCall();
@@ -164,20 +166,18 @@ static void *create(const MXShimRequest *request) {
 
 static void destroy(void *kernel) {
   const PyGILState_STATE gil = PyGILState_Ensure();
-  const MXShimFailure earlier = api->failure_take(); /* destroy() may call operators that fail */
+  const MXShimFault earlier = mxshim_fault_take(); /* destroy() may call operators that fail */
   PyObject *method = PyTuple_GET_ITEM(kernel, DESTROY), *result = PyObject_CallNoArgs(method);
   if (!result) PyErr_WriteUnraisable(method);
   Py_XDECREF(result);
   Py_DECREF((PyObject *)kernel);
-  api->failure_set(earlier);
+  mxshim_fault_set(earlier);
   PyGILState_Release(gil);
 }
 
 PyObject *serve(PyObject *Py_UNUSED(module), PyObject *args) {
   static const MXShimKernelRunner runner = {create, run, run_stateless, destroy};
-  if (!PyArg_ParseTuple(args, "OOO!", &create_kernel, &stateless_kernel, &PyTuple_Type, &dtypes)) {
-    return NULL;
-  }
-  Py_INCREF(args); /* for good, and so all three */
+  if (!PyArg_ParseTuple(args, "OO", &create_kernel, &stateless_kernel)) return NULL;
+  Py_INCREF(args); /* The tuple is never released, so the functions in it stay alive. */
   return PyLong_FromVoidPtr((void *)&runner);
 }

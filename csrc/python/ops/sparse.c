@@ -1,5 +1,5 @@
 /* Checking a sparse tensor's indices in one pass, where NumPy would take five. */
-#include "python/fastcall.h"
+#include "python/ops/ops.h"
 
 enum { UNORDERED = 1, OUT_OF_RANGE = 2, BAD_INDPTR = 4 }; /* as in mxshim/sparse.py */
 

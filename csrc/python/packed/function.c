@@ -26,7 +26,7 @@ static bool give_result(PyObject *object, MXNetValue *result, int *code) {
   if (!value_encode(object, AS_RESULT, result, code, &bytes)) return false;
   if (*code == MXSHIM_STR) bytes = (MXNetByteArray){result->v_str, strlen(result->v_str)};
   else if (*code != MXSHIM_BYTES) return true;
-  return !packed->runtime.copy_result(bytes.data, bytes.size, *code, result, code) ||
+  return !runtime->copy_result(bytes.data, bytes.size, *code, result, code) ||
          PyErr_NoMemory();
 }
 
@@ -48,8 +48,8 @@ static bool call_with_gil(PyObject *callable, const MXNetValue *values, const in
 
 static int call_closure(void *callable, const MXNetValue *values, const int *codes, int count,
                         MXNetValue *result, int *result_code) {
-  PASS_GATE(open);
-  if (!open) return api->failure_set((MXShimFailure){.status = MXSHIM_SHUT});
+  MXSHIM_PASS_GATE(open);
+  if (!open) return mxshim_fail(MXSHIM_PYTHON_GONE, NULL);
   const PyGILState_STATE gil = PyGILState_Ensure();
   const bool ok = call_with_gil(callable, values, codes, count, result, result_code);
   if (!ok) exception_record_current();
@@ -59,8 +59,8 @@ static int call_closure(void *callable, const MXNetValue *values, const int *cod
 
 MXShimFunction *closure_new(PyObject *callable) {
   MXShimFunction *closure =
-      packed->runtime.new_function(call_closure, Py_NewRef(callable), release_object);
-  if (!closure) forget_failure(), PyErr_NoMemory();
+      runtime->new_function(call_closure, Py_NewRef(callable), release_object);
+  if (!closure) mxshim_fault_clear(), PyErr_NoMemory();
   return closure;
 }
 
@@ -100,9 +100,9 @@ static PyObject *function_call(PyObject *object, PyObject *const *args, size_t f
   if (made == count) {
     int status;
     Py_BEGIN_ALLOW_THREADS
-    status = packed->runtime.call(self->native, values, codes, count, &result, &code);
+    status = runtime->call(self->native, values, codes, count, &result, &code);
     Py_END_ALLOW_THREADS
-    returned = status ? raise_status(object, status, MXSHIM_IN_KERNEL)
+    returned = status ? raise_fault(object)
                       : take_result(self, result, code, args, values, codes, count);
   }
   while (made--) {

@@ -14,7 +14,7 @@ typedef struct {
   bool foreign;           /* it is libmxnet's, which never retains or releases our values */
 } Function;
 
-extern const MXShimPackedApi *packed;
+extern const MXShimRuntime *runtime;
 extern PyObject *end_loan_in_python;
 
 /* Returns a Function that takes over one of the caller's references to `native`. */

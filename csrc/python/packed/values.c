@@ -2,16 +2,17 @@
  * is wrong, goes to mxshim.packed.values. */
 #include "python/packed/packed.h"
 
-const MXShimPackedApi *packed;
+const MXShimRuntime *runtime;
 PyObject *end_loan_in_python;
 static PyObject *encode_in_python, *decode_in_python, *dl_types;
 static PyTypeObject *function_class;
 
 PyObject *packed_bind(PyObject *Py_UNUSED(module), PyObject *args) {
-  if (!PyArg_ParseTuple(args, "KOOOOS", &packed, &function_class, &encode_in_python,
-                        &decode_in_python, &end_loan_in_python, &dl_types)) {
+  if (!PyArg_ParseTuple(args, "OOOOS", &function_class, &encode_in_python, &decode_in_python,
+                        &end_loan_in_python, &dl_types)) {
     return NULL;
   }
+  runtime = mxshim_packed_runtime();
   Py_INCREF(args); /* The tuple is never released, which keeps the globals above alive. */
   Py_RETURN_NONE;
 }
@@ -20,7 +21,7 @@ PyObject *packed_share(PyObject *Py_UNUSED(module), PyObject *args) {
   PyObject *object;
   int code;
   if (!PyArg_ParseTuple(args, "Oi", &object, &code)) return NULL;
-  const int made = packed->extension_share(object, code, release_object);
+  const int made = mxshim_extension_share(object, code, release_object);
   if (made > 0) Py_INCREF(object);
   return made < 0 ? PyErr_NoMemory() : PyLong_FromVoidPtr(object);
 }
@@ -75,7 +76,7 @@ bool value_encode(PyObject *object, int position, MXNetValue *value, int *code,
     *bytes = (MXNetByteArray){PyBytes_AS_STRING(object), PyBytes_GET_SIZE(object)};
     GIVE(MXSHIM_BYTES, v_handle, bytes);
   } else if (PyObject_TypeCheck(object, function_class)) {
-    packed->runtime.retain(((Function *)object)->native, MXSHIM_FUNCTION);
+    runtime->retain(((Function *)object)->native, MXSHIM_FUNCTION);
     GIVE(MXSHIM_FUNCTION, v_handle, ((Function *)object)->native);
   } else if (PyFunction_Check(object) || PyMethod_Check(object)) {
     MXShimFunction *closure = closure_new(object);
@@ -106,7 +107,7 @@ PyObject *value_decode(MXNetValue value, int code, int position, PyObject *sourc
     const MXNetByteArray *bytes = value.v_handle;
     return PyBytes_FromStringAndSize(bytes->data, bytes->size);
   } else if (value.v_handle && code == MXSHIM_FUNCTION) {
-    packed->runtime.retain(value.v_handle, code);
+    runtime->retain(value.v_handle, code);
     return function_wrap(function_class, value.v_handle);
   } else if (value.v_handle && code == MXSHIM_ARRAY) {
     const MXShimShared *shared = MXSHIM_SHARED(value.v_handle);
@@ -128,7 +129,7 @@ void value_release(MXNetValue value, int code) {
       }
     }
     if (shared->destroy == release_object) { /* a Python object is freed with the GIL held */
-      if (shared->owner) api->owner_free(shared->owner);
+      if (shared->owner) mxshim_owner_free(shared->owner);
       else Py_DECREF((PyObject *)shared->self);
       free(shared);
       return;
@@ -138,7 +139,7 @@ void value_release(MXNetValue value, int code) {
   PyObject *type, *exception, *traceback;
   PyErr_Fetch(&type, &exception, &traceback);
   Py_BEGIN_ALLOW_THREADS
-  packed->runtime.release(value.v_handle, code);
+  runtime->release(value.v_handle, code);
   Py_END_ALLOW_THREADS
   PyErr_Restore(type, exception, traceback);
 }

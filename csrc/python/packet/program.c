@@ -78,7 +78,7 @@ PyObject *program_run_flat(const Program *self, const double *arguments, PyArray
   for (; ready < count; ready++) {
     if (ready >= in && allocate) {
       arrays[ready] = (PyArrayObject *)array_new(self->dtype, PyArray_NDIM(arrays[0]),
-                                                 PyArray_DIMS(arrays[0]), 1, false);
+                                                 PyArray_DIMS(arrays[0]), 1, NULL);
       if (!arrays[ready]) break;
     } else {
       Py_INCREF(arrays[ready]);

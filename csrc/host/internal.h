@@ -1,0 +1,129 @@
+/* What the extension modules need of the host, beyond mxshim/host.h: its structures, GPUs, sparse
+ * tensors and RNG states. Functions that enter a library must be called without the GIL. */
+#ifndef MXSHIM_HOST_INTERNAL_H_
+#define MXSHIM_HOST_INTERNAL_H_
+
+#include "core/fault.h"
+#include "core/gate.h"
+#include "core/owner.h"
+#include "mxshim/op_abi.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* cdef */
+enum { MXSHIM_DENSE, MXSHIM_ROW_SPARSE, MXSHIM_CSR };
+
+struct MXShimLibrary {
+  MXShimEntries entries; /* NULL for those that its ABI lacks */
+  int abi;
+  int creator_sees_inputs;
+  int is_python;     /* it records faults itself, and its kernels may keep their arrays */
+  MXShimOwner *lock; /* NULL if it is always safe to enter */
+};
+
+typedef struct {
+  const char **devices;
+  MXShimToken *tokens;
+  int count;
+} MXShimKernels;
+
+/* What _opRegGet says about one operator. */
+struct MXShimOp {
+  const MXShimLibrary *library;
+  const char *name;
+  int is_subgraph, is_stateful;
+  MXShimKernels forward, backward, create;
+  MXShimToken parse_attrs, infer_type, infer_storage, infer_shape, mutate_inputs;
+};
+
+/* The two halves of mxshim_load. */
+int mxshim_dlopen(const char *path, void **handle);
+int mxshim_read_library(void *handle, int mxnet_version, MXShimLibrary **library);
+void *mxshim_dlsym(void *handle, const char *name);
+
+/* These give NULL past the last one. */
+const char *mxshim_pass_at(const MXShimLibrary *library, int index);
+const char *mxshim_partitioner_at(const MXShimLibrary *library, int index);
+
+/* Gives the calling thread MXNet's RNG states for `seed`. */
+int mxshim_seed(uint32_t seed);
+
+/* Starts or stops watching this thread's kernels. Returns whether one drew from its RNG states
+ * since the last call. */
+int mxshim_watch_draws(int watch);
+/* end cdef */
+
+/* The question that a plan answers. */
+typedef struct {
+  const MXShimOp *op;
+  MXShimOptions options;
+  const char *attrs;
+  size_t attrs_size;
+  int gpu; /* or -1 for the CPU */
+  /* With NULL, only the operator's arity is asked for. Such a plan can create a state whose
+   * creator is shown no inputs, and cannot run. */
+  const MXShimSpec *inputs;
+  const int *storage; /* of each input, or NULL if all are dense */
+  int num_inputs;
+} MXShimQuery;
+
+/* One block from malloc. Its lists are as the ABI takes them: the inputs, then the outputs. */
+struct MXShimPlan {
+  const MXShimOp *op;
+  MXShimOptions options;
+  MXShimToken token; /* the kernel, or a stateful operator's creator */
+  int num_inputs, num_outputs, num_attrs, gpu;
+  bool is_backward, is_sparse, has_specs, mutates;
+  int references; /* the caller's, and one for each state that it created */
+  size_t size, attrs_size;
+  const char *attrs, **keys_then_values, **devices;
+  const int64_t **shapes;
+  size_t *sizes; /* in bytes, or 0 for a sparse tensor */
+  int *ndims, *dtypes, *storage, *device_ids;
+  bool *written;
+};
+
+static inline MXShimSpec mxshim_spec_at(const MXShimPlan *plan, int index) {
+  const MXShimSpec spec = {plan->shapes[index], plan->ndims[index], plan->dtypes[index]};
+  return spec;
+}
+
+static inline bool mxshim_same_shape(MXShimSpec one, MXShimSpec other) {
+  bool same = one.ndim == other.ndim;
+  for (int axis = 0; same && axis < one.ndim; axis++) same = one.shape[axis] == other.shape[axis];
+  return same;
+}
+
+static inline size_t mxshim_item_size(int dtype) { return "\4\10\2\1\4\1\10"[dtype]; }
+
+int mxshim_plan_forward(const MXShimQuery *query, MXShimPlan **plan);
+int mxshim_require_backward(const MXShimPlan *forward);
+int mxshim_plan_backward(const MXShimPlan *forward, const int *storage, MXShimPlan **plan);
+
+enum { MXSHIM_ALLOC_CPU, MXSHIM_ALLOC_GPU, MXSHIM_ALLOC_SPARSE };
+
+/* The data of one run of a plan. All but `data` may be zero. */
+typedef struct MXShimRun {
+  void *const *data;
+  void *const *holders; /* for a Python operator: the array that keeps each tensor's data alive */
+  int num_holders;
+  const bool *zeroed;   /* for each output, whether it is known to be zero already */
+  void *stream, *gpu_rng;
+  int64_t *sparse; /* four rows with a word for each tensor: indices, indptr, and their lengths */
+  /* Gets the first look at each request for memory. MXSHIM_NOT_OFFERED leaves it to the host. */
+  int (*allocate)(struct MXShimRun *self, int service, const int *numbers, void **pointers);
+  /* Takes the place of memset, and returns nonzero to fail the call. */
+  int (*zero)(struct MXShimRun *self, void *data, size_t size);
+} MXShimRun;
+
+int mxshim_run_with(const MXShimPlan *plan, MXShimOwner *state, MXShimRun *run);
+
+/* The run that a kernel was given this allocator for, or NULL if the host is not ours. */
+const MXShimRun *mxshim_run_of(MXShimAlloc alloc_cpu, void *cpu_context);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,215 @@
+/* A binding is an operator with its attributes, and perhaps a state. It is the base of every
+ * callable operator, state and wrapper, and each call of one starts here. */
+#include "python/ops/ops.h"
+
+/* The budgets of an operator's two tables. */
+enum { PLANS_BYTES = 2 << 20, SPELLINGS_BYTES = 64 << 10 };
+
+typedef struct {
+  PyObject_HEAD
+  vectorcallfunc vectorcall;
+  LoadedOp *op;
+  PyObject *attrs;
+  PyObject *state; /* these two are NULL if it has no state */
+  Plan *creator;
+  /* A framework's wrapper has these two. Its results are the adapter's, and it leaves a call to
+   * `self._detour` while any observer is true, or unless the inputs are all plain and untracked. */
+  Adapter *adapter;
+  PyObject *observers;
+} Binding;
+
+static Py_ssize_t find_out(PyObject *keywords) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keywords); i++) {
+    PyObject *name = PyTuple_GET_ITEM(keywords, i);
+    if (PyUnicode_GET_LENGTH(name) == 3 && !PyUnicode_CompareWithASCIIString(name, "out")) return i;
+  }
+  return -1;
+}
+
+/* Gives what keeps the arrays of out= alive, as another thread could change a list. */
+static PyObject *read_out(Call *call, PyObject *out) {
+  const bool several = PyTuple_Check(out) || PyList_Check(out);
+  PyObject *held = several ? PySequence_Tuple(out) : Py_NewRef(out);
+  call->has_out = true;
+  if (held && !call_read(call, several ? PySequence_Fast_ITEMS(held) : &held,
+                         several ? PyTuple_GET_SIZE(held) : 1, NEEDS_DATA)) {
+    Py_CLEAR(held);
+  }
+  return held;
+}
+
+static PyObject *plan_and_replay(Call *call, LoadedOp *op) {
+  Plan *plan = call->plan = plan_for(op, call);
+  if (!plan) return NULL;
+  PyObject *result = NULL;
+  if (call->creator && call->creator->native->gpu != call->gpu) {
+    refuse(call, MXSHIM_STATE_DEVICE, 0, 0);
+  } else {
+    result = replay(call);
+  }
+  Py_DECREF(plan);
+  return result;
+}
+
+/* `_detour(inputs, keywords, are_plain)` */
+static PyObject *detour(Binding *self, bool are_plain, PyObject *const *args, Py_ssize_t count,
+                        PyObject *keywords) {
+  PyObject *flag = are_plain ? Py_True : Py_False;
+  return call_with_arguments((PyObject *)self, "_detour", flag, args, count, keywords);
+}
+
+static inline PyObject *call_binding(Binding *self, int keep, enum Need need, PyObject *const *args,
+                                     Py_ssize_t count, PyObject *keywords) {
+  const Py_ssize_t out = keywords ? find_out(keywords) : -1;
+  const bool has_attributes = keywords && PyTuple_GET_SIZE(keywords) > (out >= 0);
+  if ((has_attributes && self->state) || (out >= 0 && need == NEEDS_PLAIN)) {
+    return detour(self, false, args, count, keywords);
+  }
+  LoadedOp *op = (LoadedOp *)Py_NewRef(self->op); /* `register` may replace it during the call. */
+  PyObject *attrs = has_attributes ? attrs_for(op, self->attrs, keywords, args + count, out)
+                                   : Py_NewRef(self->attrs);
+  if (!attrs) return Py_DECREF(op), NULL;
+  Call call;
+  call_start(&call, op->registration, attrs);
+  call.state = self->state, call.creator = self->creator, call.adapter = self->adapter;
+  call.keep = keep, call.num_inputs = count;
+  PyObject *outputs = NULL, *result = NULL;
+  const enum Read read = call_read(&call, args, count, need);
+  if (read == READ_DONE) {
+    const bool has_out = out >= 0 && args[count + out] != Py_None;
+    if (!has_out || (outputs = read_out(&call, args[count + out]))) {
+      result = plan_and_replay(&call, op);
+    }
+  } else if (read != READ_FAILED) {
+    result = detour(self, read == READ_TRACKED, args, count, keywords);
+  }
+  call_end(&call);
+  Py_XDECREF(outputs);
+  Py_DECREF(attrs);
+  Py_DECREF(op);
+  return result;
+}
+
+static PyObject *binding_call(PyObject *object, PyObject *const *args, size_t flagged_count,
+                              PyObject *keywords) {
+  Binding *self = (Binding *)object;
+  const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+  for (Py_ssize_t i = 0; self->observers && i < PyTuple_GET_SIZE(self->observers); i++) {
+    const int observed = holds(PyTuple_GET_ITEM(self->observers, i), NULL);
+    if (observed) return observed < 0 ? NULL : detour(self, false, args, count, keywords);
+  }
+  const enum Need need = self->observers ? NEEDS_PLAIN : NEEDS_DATA;
+  return call_binding(self, MXSHIM_KEEP_NOTHING, need, args, count, keywords);
+}
+
+/* _run(keep, *inputs, **keywords): a call that takes no detour for its observers or its inputs. */
+static PyObject *binding_run(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                             PyObject *keywords) {
+  if (count < 1 || !PyLong_Check(args[0])) return PyErr_BadArgument(), NULL;
+  return call_binding((Binding *)self, PyLong_AsLong(args[0]), NEEDS_DATA, args + 1, count - 1,
+                      keywords);
+}
+
+static void *unless_none(PyObject *object) { return object == Py_None ? NULL : Py_NewRef(object); }
+
+/* Binding(op, attrs, state, creator, adapter, observers) */
+static PyObject *binding_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+  PyObject *op, *attrs, *state = Py_None, *creator = Py_None, *adapter = Py_None;
+  PyObject *observers = Py_None;
+  if (!PyArg_ParseTuple(args, "O!S|OOOO", &LoadedOpType, &op, &attrs, &state, &creator, &adapter,
+                        &observers)) {
+    return NULL;
+  }
+  Binding *self = (Binding *)alloc_vectorcallable(type);
+  if (!self) return NULL;
+  *self = (Binding){self->ob_base, binding_call, (LoadedOp *)Py_NewRef(op), Py_NewRef(attrs),
+                    unless_none(state), unless_none(creator), unless_none(adapter),
+                    unless_none(observers)};
+  return (PyObject *)self;
+}
+
+static void binding_dealloc(PyObject *object) {
+  Binding *self = (Binding *)object;
+  Py_XDECREF(self->state);
+  Py_XDECREF(self->creator);
+  Py_XDECREF(self->op);
+  Py_XDECREF(self->attrs);
+  Py_XDECREF(self->adapter);
+  Py_XDECREF(self->observers);
+  Py_TYPE(self)->tp_free(self);
+}
+
+#define MEMBER(name, flags) {"_" #name, T_OBJECT, offsetof(Binding, name), flags, NULL}
+
+PyTypeObject BindingType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "mxshim._fastcall.Binding",
+    .tp_basicsize = sizeof(Binding),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(Binding, vectorcall),
+    .tp_call = PyVectorcall_Call,
+    .tp_new = binding_new,
+    .tp_dealloc = binding_dealloc,
+    .tp_methods = (PyMethodDef[]){{"_run", FASTCALL(binding_run) | METH_KEYWORDS, NULL}, {0}},
+    .tp_members = (PyMemberDef[]){MEMBER(op, 0), MEMBER(attrs, READONLY), MEMBER(state, READONLY),
+                                  MEMBER(creator, READONLY), {0}},
+};
+
+/* plan(attrs, inputs, gpu=ANY_DEVICE): the inputs may be TensorSpecs, or None to ask for the arity
+ * alone. A given `gpu` takes the place of theirs, and gives a plan that is only for reading. */
+static PyObject *loaded_op_plan(PyObject *object, PyObject *args) {
+  LoadedOp *self = (LoadedOp *)object;
+  PyObject *attrs, *inputs;
+  int gpu = MXSHIM_ANY_DEVICE;
+  if (!PyArg_ParseTuple(args, "SO|i", &attrs, &inputs, &gpu)) return NULL;
+  if (inputs != Py_None && !PyTuple_Check(inputs)) return PyErr_BadArgument(), NULL;
+  Call call;
+  call_start(&call, self->registration, attrs);
+  call.num_inputs = inputs == Py_None ? -1 : PyTuple_GET_SIZE(inputs);
+  Plan *plan = NULL;
+  if (inputs == Py_None || call_read(&call, PySequence_Fast_ITEMS(inputs), call.num_inputs, NEEDS_SPEC)) {
+    if (gpu != MXSHIM_ANY_DEVICE) call.gpu = gpu, call.adapter = NULL;
+    plan = plan_for(self, &call);
+  }
+  call_end(&call);
+  return (PyObject *)plan;
+}
+
+/* LoadedOp(registration, address of its MXShimOp, thread_safe, zero_outputs, alignment) */
+static PyObject *loaded_op_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+  PyObject *registration;
+  unsigned long long address;
+  int thread_safe, zero_outputs;
+  Py_ssize_t alignment;
+  if (!PyArg_ParseTuple(args, "O!Kppn", &PyTuple_Type, &registration, &address, &thread_safe,
+                        &zero_outputs, &alignment)) {
+    return NULL;
+  }
+  LoadedOp *self = (LoadedOp *)type->tp_alloc(type, 0);
+  if (!self) return NULL;
+  self->native = (const MXShimOp *)address;
+  self->options = (MXShimOptions){thread_safe, !zero_outputs, alignment};
+  self->registration = Py_NewRef(registration);
+  self->plans.budget = PLANS_BYTES, self->spellings.budget = SPELLINGS_BYTES;
+  return (PyObject *)self;
+}
+
+static void loaded_op_dealloc(PyObject *object) {
+  LoadedOp *self = (LoadedOp *)object;
+  table_clear(&self->plans);
+  table_clear(&self->spellings);
+  Py_DECREF(self->registration);
+  Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject LoadedOpType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "mxshim._fastcall.LoadedOp",
+    .tp_basicsize = sizeof(LoadedOp),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = loaded_op_new,
+    .tp_dealloc = loaded_op_dealloc,
+    .tp_methods = (PyMethodDef[]){{"plan", loaded_op_plan, METH_VARARGS, NULL}, {0}},
+    .tp_members = (PyMemberDef[]){
+        {"registration", T_OBJECT, offsetof(LoadedOp, registration), READONLY, NULL}, {0}},
+};

@@ -1,0 +1,160 @@
+/* Reading what a caller gave as operands. C reads NumPy's arrays, and the plain tensors of a library
+ * that has DLPack's exchange table. Anything else goes to its adapter's Python methods. */
+#include "python/ops/ops.h"
+
+static inline int dtype_code(int type_number) {
+  static const signed char codes_plus_one[NPY_HALF + 1] = {
+      [NPY_FLOAT] = 1 + MXSHIM_FLOAT32, [NPY_DOUBLE] = 1 + MXSHIM_FLOAT64,
+      [NPY_HALF] = 1 + MXSHIM_FLOAT16,  [NPY_UBYTE] = 1 + MXSHIM_UINT8,
+      [NPY_INT] = 1 + MXSHIM_INT32,     [NPY_BYTE] = 1 + MXSHIM_INT8,
+      [NPY_LONG] = 1 + MXSHIM_INT64,    [NPY_LONGLONG] = 1 + MXSHIM_INT64};
+  return (unsigned)type_number <= NPY_HALF ? codes_plus_one[type_number] - 1 : -1;
+}
+
+static inline void read_array(Operand *operand, PyArrayObject *array) {
+  const int ndim = PyArray_NDIM(array), dtype = dtype_code(PyArray_TYPE(array));
+  operand->spec = (MXShimSpec){PyArray_DIMS(array), ndim, dtype};
+  operand->data = PyArray_DATA(array);
+  operand->layout = array;
+  operand->size = dtype < 0 ? 0 : mxshim_item_size(dtype);
+  for (int axis = 0; axis < ndim; axis++) operand->size *= PyArray_DIM(array, axis);
+  operand->flags = (PyArray_ISCARRAY_RO(array) ? CONTIGUOUS : 0) |
+                   (PyArray_ISWRITEABLE(array) ? 0 : READ_ONLY);
+}
+
+/* Adapters are found by type, and last as long as the process. */
+Adapter *adapter_for(PyObject *value) {
+  static PyObject *by_type;
+  if (!by_type && !(by_type = PyDict_New())) return NULL;
+  PyObject *type = (PyObject *)Py_TYPE(value), *adapter = PyDict_GetItemWithError(by_type, type);
+  if (adapter || PyErr_Occurred()) return (Adapter *)adapter;
+  PyObject *made = PyObject_CallOneArg(hooks.choose_adapter, value);
+  adapter = made ? PyDict_SetDefault(by_type, type, made) : NULL;
+  Py_XDECREF(made);
+  return (Adapter *)adapter;
+}
+
+static enum Read read_plain_tensor(Operand *operand, enum Need need) {
+  const Adapter *adapter = operand->adapter;
+  if (!exchange_read(operand)) return READ_UNUSUAL;
+  if (need == NEEDS_SPEC) return READ_DONE;
+  int truth = holds(adapter->is_lazy, operand->value);
+  if (truth) return truth < 0 ? READ_FAILED : READ_UNUSUAL;
+  if ((truth = holds(adapter->is_tracked, operand->value)) > 0) {
+    truth = holds(adapter->is_tracking, NULL);
+  }
+  return truth < 0 ? READ_FAILED : truth ? READ_TRACKED : READ_DONE;
+}
+
+static bool read_in_python(Operand *operand, enum Need need) {
+  static PyObject *read, *describe;
+  if (!intern(&read, "read") || !intern(&describe, "describe")) return false;
+  PyObject *const args[] = {(PyObject *)operand->adapter, operand->value};
+  operand->held = PyObject_VectorcallMethod(need == NEEDS_SPEC ? describe : read, args, 2, NULL);
+  PyObject *layout, *shape, *indices, *indptr;
+  int is_copy;
+  if (!operand->held ||
+      !PyArg_ParseTuple(operand->held, "OO!ipOiOO", &operand->owner, &PyArray_Type, &layout,
+                        &operand->gpu, &is_copy, &shape, &operand->storage, &indices, &indptr)) {
+    return false;
+  }
+  read_array(operand, (PyArrayObject *)layout);
+  if (is_copy) operand->flags |= IS_COPY;
+  if (shape != Py_None) {
+    operand->spec.shape = PyArray_DATA((PyArrayObject *)shape);
+    operand->spec.ndim = PyArray_DIM((PyArrayObject *)shape, 0);
+  }
+  return true;
+}
+
+static enum Read read_other(Call *call, Operand *operand, enum Need need) {
+  const int index = operand - call->operands;
+  const bool like_last = index && Py_IS_TYPE(operand->value, Py_TYPE(operand[-1].value));
+  Adapter *adapter = operand->adapter = like_last ? operand[-1].adapter : adapter_for(operand->value);
+  if (!adapter) return READ_FAILED;
+  if (adapter->adopt && call->adapter && call->adapter != adapter) {
+    if (need == NEEDS_PLAIN) return READ_UNUSUAL;
+    return refuse(call, MXSHIM_TWO_LIBRARIES, index, 0);
+  }
+  if (adapter->adopt) call->adapter = adapter;
+  const enum Read read = read_plain_tensor(operand, need);
+  if (read == READ_DONE || read == READ_FAILED || need == NEEDS_PLAIN) return read;
+  if (!read_in_python(operand, need)) return refuse_with_exception(call, MXSHIM_UNREADABLE, index);
+  call->has_sparse |= operand->storage != MXSHIM_DENSE;
+  return READ_DONE;
+}
+
+static bool refuse_devices(const Call *call, int index) {
+  int other = 0;
+  while (call->operands[other].gpu != call->gpu) other++;
+  return refuse(call, MXSHIM_TWO_DEVICES, index, other);
+}
+
+/* With NEEDS_PLAIN the result is the worst that any value gave, and only READ_DONE reads them. */
+enum Read call_read(Call *call, PyObject *const *values, Py_ssize_t count, enum Need need) {
+  if (!call_reserve(call, call->count + count)) return READ_FAILED;
+  enum Read worst = READ_DONE;
+  for (Py_ssize_t i = 0; i < count; i++) {
+    Operand *operand = call->operands + call->count++;
+    *operand = (Operand){.value = values[i], .owner = values[i], .gpu = MXSHIM_ON_CPU};
+    if (PyArray_CheckExact(values[i]) && need != NEEDS_PLAIN) {
+      read_array(operand, (PyArrayObject *)values[i]);
+    } else {
+      const enum Read read = read_other(call, operand, need);
+      if (read == READ_FAILED || read == READ_UNUSUAL) return read;
+      worst = Py_MAX(worst, read);
+    }
+    if (call->gpu == MXSHIM_ANY_DEVICE) call->gpu = operand->gpu;
+    if (operand->gpu != call->gpu && operand->gpu != MXSHIM_ANY_DEVICE) {
+      return refuse_devices(call, call->count - 1);
+    }
+  }
+  if (call->has_sparse && call->adapter) return refuse(call, MXSHIM_SPARSE_WITH_FOREIGN, 0, 0);
+  return worst;
+}
+
+bool call_reserve(Call *call, Py_ssize_t count) {
+  if (count <= call->capacity) return true;
+  Operand *operands = count > INT_MAX ? NULL : PyMem_Malloc(count * sizeof *operands);
+  if (!operands) return PyErr_NoMemory();
+  memcpy(operands, call->operands, call->count * sizeof *operands);
+  if (call->operands != call->on_stack) PyMem_Free(call->operands);
+  call->operands = operands, call->capacity = count;
+  return true;
+}
+
+void call_end(Call *call) {
+  for (int i = 0; i < call->count; i++) {
+    Py_XDECREF(call->operands[i].held);
+    Py_XDECREF(call->operands[i].copy);
+  }
+  if (call->operands != call->on_stack) PyMem_Free(call->operands);
+}
+
+/* The window owns nothing, and may be on a GPU's memory. */
+PyArrayObject *operand_window(const Operand *operand) {
+  if (operand->layout) return (PyArrayObject *)Py_NewRef(operand->layout);
+  const MXShimSpec spec = operand->spec;
+  npy_intp strides[MXSHIM_MAX_NDIM];
+  for (int axis = 0; operand->strides && axis < spec.ndim; axis++) {
+    strides[axis] = operand->strides[axis] * mxshim_item_size(spec.dtype);
+  }
+  return (PyArrayObject *)PyArray_NewFromDescr(
+      &PyArray_Type, (PyArray_Descr *)Py_NewRef(dtypes[spec.dtype]), spec.ndim, spec.shape,
+      operand->strides ? strides : NULL, operand->data, NPY_ARRAY_WRITEABLE, NULL);
+}
+
+#define HOOK(name) {#name, T_OBJECT, offsetof(Adapter, name), 0, NULL}
+
+PyTypeObject AdapterType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "mxshim._fastcall.Adapter",
+    .tp_basicsize = sizeof(Adapter),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = PyType_GenericNew,
+    .tp_methods = (PyMethodDef[]){{"use_exchange_table", exchange_use, METH_O, NULL}, {0}},
+    .tp_members = (PyMemberDef[]){
+        HOOK(is_lazy), HOOK(is_tracked), HOOK(is_tracking), HOOK(wrote), HOOK(adopt),
+        HOOK(check_result), {"alignment", T_PYSSIZET, offsetof(Adapter, alignment), 0, NULL}, {0},
+    },
+};

@@ -1,0 +1,165 @@
+/* Calling operators. A call reads each array as an Operand, through its library's Adapter. Its
+ * Binding finds a Plan for those operands, and `replay` runs that on them. */
+#ifndef MXSHIM_PYTHON_OPS_OPS_H_
+#define MXSHIM_PYTHON_OPS_OPS_H_
+
+#include "python/fastcall.h"
+#include "python/ops/statuses.h"
+#include "python/ops/table.h"
+
+extern PyTypeObject AdapterType, BindingType, LauncherType, LoadedOpType, PlanType;
+
+/* module.c: what Python does for C, as mxshim.host.binding lists it. */
+extern struct Hooks {
+  PyObject *choose_adapter, *spell, *merge, *refuse_attribute, *explain, *warn_of_leak, *launcher,
+      *sparse_outputs, *shares_memory;
+} hooks;
+extern PyArray_Descr *dtypes[MXSHIM_NUM_DTYPES];
+
+/* The base of mxshim.arrays.adapter.Adapter, which describes these fields. Any may be NULL. */
+typedef struct {
+  PyObject_HEAD
+  const struct ExchangeTable *table;
+  PyObject *plain_types, *is_lazy, *is_tracked, *is_tracking, *wrote, *adopt, *check_result;
+  Py_ssize_t alignment;
+} Adapter;
+
+enum {
+  CONTIGUOUS = 1, /* in C order, native-endian, and aligned for its dtype */
+  READ_ONLY = 2,
+  IS_COPY = 4,    /* writing to it would not change what the caller gave */
+  STAGED = 8,     /* the kernel gets `copy` instead */
+  TO_ADOPT = 16,  /* a new NumPy array, which the call's adapter has yet to make its own */
+};
+
+typedef struct {
+  MXShimSpec spec;
+  int storage, gpu;
+  unsigned flags;
+  void *data;
+  size_t size;             /* of the data, in bytes */
+  PyObject *value;         /* what the caller gave, or NULL for a new output */
+  PyObject *owner;         /* the array or tensor that holds the memory */
+  PyArrayObject *layout;   /* a NumPy array at the same address, or else NULL and: */
+  const int64_t *strides;  /* in elements, or NULL if it is contiguous */
+  Adapter *adapter;        /* NULL for NumPy's own arrays */
+  PyObject *held, *copy;   /* the operand's only references; `held` keeps `owner` and `layout` */
+} Operand;
+
+/* The fields of mxshim.arrays.adapter.Reading, a tuple, that only a sparse operand needs. */
+enum { READING_INDICES = 6, READING_INDPTR };
+
+typedef struct Plan {
+  PyObject_HEAD
+  MXShimPlan *native;
+  PyObject *registration, *attrs;
+  struct Plan *backward;      /* the latest, or NULL */
+  PyObject *launcher;         /* on a GPU */
+  PyObject *inputs, *outputs; /* as Python's specs, once they have been asked for */
+  bool leaks_unannounced;     /* its library cannot destroy states, and no warning has said so */
+} Plan;
+
+/* An operator under one set of load options, with the tables that all its bindings share. */
+typedef struct {
+  PyObject_HEAD
+  const MXShimOp *native;
+  MXShimOptions options;
+  PyObject *registration;
+  Table spellings; /* from keywords to attributes, as bytes */
+  Table plans;     /* from attributes and an operand signature to a Plan */
+} LoadedOp;
+
+enum { OPERANDS_ON_STACK = 8 };
+
+/* One call, from the reading of its operands to its result. It borrows all but what says "held". */
+typedef struct {
+  MXShimRun run; /* first, so that the host's callbacks can find the rest */
+  PyObject *registration, *attrs;
+  Plan *plan, *creator;
+  PyObject *state; /* an Owner, a GPU's state, or NULL */
+  int keep;
+  PyObject *workspace; /* NULL, or what serves the kernel's CPU workspaces */
+
+  Operand *operands; /* the inputs, then the outputs */
+  int num_inputs, count, capacity;
+  bool has_out, is_backward, has_sparse;
+  Adapter *adapter; /* that of the results, or NULL for NumPy */
+  int gpu;
+
+  PyObject *sparse_outputs;                /* held */
+  PyObject *stream, *blocks, *begun;       /* held, by launch.c */
+  int driver_error;
+  PyObject *type, *exception, *traceback;  /* held: what a request for memory raised */
+  Operand on_stack[OPERANDS_ON_STACK];
+} Call;
+
+static inline void call_start(Call *call, PyObject *registration, PyObject *attrs) {
+  memset(call, 0, offsetof(Call, on_stack));
+  call->registration = registration, call->attrs = attrs;
+  call->operands = call->on_stack, call->capacity = OPERANDS_ON_STACK;
+  call->gpu = MXSHIM_ANY_DEVICE;
+}
+
+/* operand.c */
+enum Need {
+  NEEDS_DATA,
+  NEEDS_SPEC,
+  NEEDS_PLAIN, /* C must be able to read it alone, or else the read stops with no exception */
+};
+enum Read { READ_FAILED, READ_DONE, READ_TRACKED, READ_UNUSUAL };
+enum Read call_read(Call *call, PyObject *const *values, Py_ssize_t count, enum Need need);
+Adapter *adapter_for(PyObject *value); /* borrowed */
+bool call_reserve(Call *call, Py_ssize_t count);
+void call_end(Call *call);
+PyArrayObject *operand_window(const Operand *operand); /* a new reference */
+
+/* exchange.c: DLPack's C exchange table. Reading gives false, and no exception, if it cannot. */
+PyObject *exchange_use(PyObject *adapter, PyObject *types);
+bool exchange_read(Operand *operand);
+PyObject *exchange_new(const Adapter *adapter, MXShimSpec spec, size_t size, size_t alignment,
+                       void **data);
+
+/* attrs.c. `values` are those of `keywords`, of which the one at `skip` is no attribute. */
+PyObject *attrs_for(LoadedOp *op, PyObject *base, PyObject *keywords, PyObject *const *values,
+                    Py_ssize_t skip);
+PyObject *attrs_pack(PyObject *module, PyObject *args);
+
+/* plan.c. A call whose `num_inputs` is -1 asks for the operator's arity alone. */
+Plan *plan_for(LoadedOp *op, Call *call);
+PyObject *plan_new_state(PyObject *plan, PyObject *any_shape);
+bool plan_announce_leak(Plan *plan);
+
+/* explain.c. Each has Python raise the exception for a fault, and gives false. */
+bool explain(const Call *call);
+bool refuse(const Call *call, int status, int index, int64_t got);
+bool refuse_with_exception(const Call *call, int status, int index);
+PyObject *shape_tuple(MXShimSpec spec);
+
+/* staging.c: copies for the operands that a kernel cannot use where they lie. */
+bool choose_staged(Call *call, bool *any);
+bool stage(Call *call, void **data);
+bool copy_back(Call *call);
+
+/* replay.c. With `keep`, it gives (result, plan, state, kept, adapter). */
+PyObject *replay(Call *call);
+bool check_like_plan(const Call *call, int first);
+
+/* requests.c: MXShimRun's `allocate`. */
+int serve_request(MXShimRun *run, int service, const int *numbers, void **pointers);
+/* Raises what a request raised, and gives false, unless the kernel did without. */
+bool settle_requests(Call *call, int status);
+
+/* launch.c: what a call on a GPU adds to a replay. */
+PyObject *launch_allocate(Call *call, int output, void **data);
+bool launch_enter(Call *call);
+PyObject *launch_allocate_like(Call *call, PyObject *array, void **data);
+PyObject *launch_workspace(Call *call, int size);
+bool launch_begin(Call *call, PyObject **owner);
+bool launch_check(Call *call, int status);
+bool launch_leave(Call *call);
+
+PyObject *serve(PyObject *module, PyObject *args);
+PyObject *index_faults(PyObject *module, PyObject *args);
+PyObject *fingerprint(PyObject *module, PyObject *const *arrays, Py_ssize_t count);
+
+#endif

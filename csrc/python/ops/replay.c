@@ -1,0 +1,219 @@
+/* Running a plan on a call's operands, whatever their library, storage or device. */
+#include "python/ops/ops.h"
+
+/* Larger outputs are NumPy's for every library, as those get huge pages and are recycled. */
+enum { LARGEST_EXCHANGED = 1 << 18 };
+
+/* The plan came from the inputs, so only out= can differ from it. */
+static bool check_outputs(const Call *call) {
+  const MXShimPlan *plan = call->plan->native;
+  const int count = plan->num_inputs + plan->num_outputs;
+  for (int i = plan->num_inputs; i < call->count; i++) {
+    const Operand *operand = call->operands + i;
+    if (operand->storage || operand->flags & IS_COPY) return refuse(call, MXSHIM_WRITES_COPY, i, 0);
+  }
+  for (int i = plan->num_inputs; plan->is_sparse && i < count; i++) {
+    if (plan->storage[i]) return refuse(call, MXSHIM_SPARSE_OUT, i, 0);
+  }
+  if (call->count != count) return refuse(call, MXSHIM_OUT_COUNT, 0, 0);
+  return check_like_plan(call, plan->num_inputs);
+}
+
+bool check_like_plan(const Call *call, int first) {
+  for (int i = first; i < call->count; i++) {
+    const MXShimSpec given = call->operands[i].spec, wanted = mxshim_spec_at(call->plan->native, i);
+    if (given.dtype != wanted.dtype || !mxshim_same_shape(given, wanted)) {
+      return refuse(call, MXSHIM_UNLIKE_PLAN, i, 0);
+    }
+  }
+  return true;
+}
+
+static bool add_output(Call *call, bool *zeroed) {
+  const MXShimPlan *plan = call->plan->native;
+  const Adapter *adapter = call->adapter;
+  const int index = call->count++;
+  const MXShimSpec spec = mxshim_spec_at(plan, index);
+  const size_t size = plan->sizes[index];
+  size_t alignment = plan->options.alignment;
+  Operand *operand = call->operands + index;
+  *operand = (Operand){spec, plan->storage[index], call->gpu, CONTIGUOUS, .size = size};
+  if (operand->storage) return true; /* The kernel asks for its memory. */
+  if (call->keep == MXSHIM_KEEP_COPIES) operand->flags |= STAGED, zeroed = NULL;
+  if (call->gpu >= 0) {
+    operand->held = launch_allocate(call, index - plan->num_inputs, &operand->data);
+  } else if (adapter && adapter->table && size <= LARGEST_EXCHANGED && !plan->op->library->is_python) {
+    operand->held = exchange_new(adapter, spec, size, alignment, &operand->data);
+  } else {
+    if (adapter) {
+      if (adapter->check_result &&
+          !succeeded(PyObject_CallOneArg(adapter->check_result, (PyObject *)dtypes[spec.dtype]))) {
+        return refuse_with_exception(call, MXSHIM_UNFIT_RESULT, index);
+      }
+      alignment = Py_MAX(alignment, (size_t)adapter->alignment);
+      operand->flags |= TO_ADOPT;
+    }
+    operand->held = array_new(dtypes[spec.dtype], spec.ndim, spec.shape, alignment, zeroed);
+    if (operand->held) operand->data = PyArray_DATA((PyArrayObject *)operand->held);
+  }
+  return (operand->owner = operand->held) != NULL;
+}
+
+/* A Python operator may keep its arrays, so each needs a NumPy array that keeps its memory alive. */
+static PyObject *lasting_views(const Call *call) {
+  PyObject *views = PyTuple_New(call->count);
+  for (int i = 0; views && i < call->count; i++) {
+    const Operand *operand = call->operands + i;
+    PyObject *array = operand->copy ?: operand->owner;
+    PyObject *view = PyArray_Check(array)
+                         ? Py_NewRef(array)
+                         : PyObject_CallMethod((PyObject *)operand->adapter, "view", "(O)", array);
+    if (view) PyTuple_SET_ITEM(views, i, view);
+    else Py_CLEAR(views);
+  }
+  return views;
+}
+
+static bool prepare_sparse(Call *call, int64_t *rows) {
+  const int count = call->count;
+  memset(rows, 0, 4 * count * sizeof *rows);
+  PyObject *inputs = PyTuple_New(call->num_inputs);
+  for (int i = 0; inputs && i < call->num_inputs; i++) {
+    const Operand *operand = call->operands + i;
+    PyTuple_SET_ITEM(inputs, i, Py_NewRef(operand->value));
+    const int num_parts = operand->storage == MXSHIM_CSR ? 2 : operand->storage != MXSHIM_DENSE;
+    for (int part = 0; part < num_parts; part++) {
+      PyArrayObject *array = (PyArrayObject *)PyTuple_GET_ITEM(operand->held, READING_INDICES + part);
+      rows[part * count + i] = (intptr_t)PyArray_DATA(array);
+      rows[(2 + part) * count + i] = PyArray_DIM(array, 0);
+    }
+  }
+  call->run.sparse = rows;
+  if (inputs) call->sparse_outputs = PyObject_CallFunctionObjArgs(hooks.sparse_outputs, call->plan, inputs, NULL);
+  Py_XDECREF(inputs);
+  return call->sparse_outputs != NULL;
+}
+
+static bool run_kernel(Call *call) {
+  const MXShimPlan *plan = call->plan->native;
+  PyObject *owner = call->state, *views = NULL;
+  if (call->gpu >= 0 && !launch_begin(call, &owner)) return false;
+  if (owner && !Py_IS_TYPE(owner, &OwnerType)) return PyErr_BadArgument();
+  if (plan->op->library->is_python) {
+    if (!(views = lasting_views(call))) return false;
+    call->run.holders = (void **)PySequence_Fast_ITEMS(views), call->run.num_holders = call->count;
+  }
+  if (call->gpu >= 0 || call->sparse_outputs || call->workspace) call->run.allocate = serve_request;
+  int status;
+  Py_BEGIN_ALLOW_THREADS
+  status = mxshim_run_with(plan, owner ? ((Owner *)owner)->native : NULL, &call->run);
+  Py_END_ALLOW_THREADS
+  bool ok = !call->type || settle_requests(call, status);
+  if (call->gpu >= 0) ok = launch_check(call, status) && ok;
+  if (ok && status) ok = explain(call);
+  Py_XDECREF(views);
+  return ok;
+}
+
+/* The library of the operands hears of writes even after a failure, which may have made some. */
+static bool report_writes(const Call *call) {
+  bool ok = true;
+  for (int i = 0; i < call->count; i++) {
+    const Operand *operand = call->operands + i;
+    if (!call->plan->native->written[i] || operand->adapter != call->adapter) continue;
+    PyObject *tensors = PyTuple_Pack(1, operand->value);
+    ok &= tensors && call_finally(call->adapter->wrote, &tensors, 1);
+    Py_XDECREF(tensors);
+  }
+  return ok;
+}
+
+static PyObject *finish_output(Call *call, int output) {
+  Operand *operand = call->operands + call->num_inputs + output;
+  if (operand->value) return Py_NewRef(operand->value);
+  if (operand->flags & TO_ADOPT) return PyObject_CallOneArg(call->adapter->adopt, operand->owner);
+  if (operand->storage) {
+    operand->owner = operand->held = PyObject_CallMethod(call->sparse_outputs, "finish", "i", output);
+  }
+  return Py_XNewRef(operand->owner);
+}
+
+/* One output comes back bare, and any other number as a tuple. */
+static PyObject *result_of(Call *call) {
+  const int count = call->count - call->num_inputs;
+  if (count == 1) return finish_output(call, 0);
+  PyObject *result = PyTuple_New(count);
+  for (int i = 0; result && i < count; i++) {
+    PyObject *output = finish_output(call, i);
+    if (output) PyTuple_SET_ITEM(result, i, output);
+    else Py_CLEAR(result);
+  }
+  return result;
+}
+
+static PyObject *run_plan(Call *call) {
+  const MXShimPlan *plan = call->plan->native;
+  const int count = plan->num_inputs + plan->num_outputs, num_given = call->count;
+  if (plan->is_sparse && call->adapter) return refuse(call, MXSHIM_SPARSE_RESULT_FOR_FOREIGN, 0, 0), NULL;
+  bool stages = call->keep == MXSHIM_KEEP_COPIES;
+  if ((call->has_out && !check_outputs(call)) || !choose_staged(call, &stages)) return NULL;
+  if (call->plan->leaks_unannounced && !plan_announce_leak(call->plan)) return NULL;
+
+  SCRATCH(void *, data, count);
+  SCRATCH(bool, zeroed, plan->num_outputs);
+  SCRATCH(int64_t, sparse_rows, plan->is_sparse ? 4 * count : 0);
+  if (!data || !zeroed || !sparse_rows || !call_reserve(call, count)) return NULL;
+  for (int i = 0; i < count; i++) {
+    bool *is_zero = i < plan->num_inputs ? NULL : zeroed + (i - plan->num_inputs);
+    if (is_zero) *is_zero = false;
+    if (i >= num_given && !add_output(call, plan->options.skip_zeroing ? NULL : is_zero)) return NULL;
+    data[i] = call->operands[i].data;
+  }
+  call->run.data = data, call->run.zeroed = zeroed;
+  if (plan->is_sparse && !prepare_sparse(call, sparse_rows)) return NULL;
+
+  if (call->gpu >= 0 && !launch_enter(call)) return NULL;
+  bool ok = (!stages || stage(call, data)) && run_kernel(call) && (!stages || copy_back(call));
+  if (call->gpu >= 0) ok &= launch_leave(call);
+  if (call->adapter && call->adapter->wrote && (call->has_out || plan->mutates)) ok &= report_writes(call);
+  PyObject *result = ok ? result_of(call) : NULL;
+  Py_CLEAR(call->sparse_outputs);
+  return result;
+}
+
+/* A sparse input is kept as its Reading, whose indices are checked and in order. */
+static PyObject *kept_operands(const Call *call) {
+  PyObject *kept = PyList_New(call->count);
+  for (int i = 0; kept && i < call->count; i++) {
+    const Operand *operand = call->operands + i;
+    PyObject *array = operand->copy ?: operand->owner;
+    PyObject *item = operand->storage && operand->value
+                         ? PyObject_CallMethod(operand->held, "with_data", "(O)", array)
+                         : Py_NewRef(array);
+    if (item) PyList_SET_ITEM(kept, i, item);
+    else Py_CLEAR(kept);
+  }
+  return kept;
+}
+
+static PyObject *run_and_keep(Call *call) {
+  Plan *plan = call->plan;
+  if (call->keep == MXSHIM_KEEP_FOR_PULLBACK) {
+    if (mxshim_require_backward(plan->native)) return explain(call), NULL;
+    call->keep = call->gpu < 0 ? MXSHIM_KEEP_OPERANDS : MXSHIM_KEEP_COPIES;
+  }
+  PyObject *new_state = NULL;
+  if (plan->native->op->is_stateful && !call->state) {
+    if (!(call->state = new_state = plan_new_state((PyObject *)plan, Py_False))) return NULL;
+  }
+  PyObject *result = run_plan(call), *kept = result ? kept_operands(call) : NULL;
+  PyObject *record = kept ? PyTuple_Pack(5, result, plan, call->state ?: Py_None, kept,
+                                         (PyObject *)call->adapter ?: Py_None)
+                          : NULL;
+  Py_XDECREF(result);
+  Py_XDECREF(kept);
+  Py_XDECREF(new_state);
+  return record;
+}
+
+PyObject *replay(Call *call) { return call->keep ? run_and_keep(call) : run_plan(call); }

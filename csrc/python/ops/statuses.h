@@ -1,0 +1,40 @@
+/* The faults of a call from Python, beyond those of mxshim/host.h. mxshim.host.messages words both. */
+#ifndef MXSHIM_PYTHON_OPS_STATUSES_H_
+#define MXSHIM_PYTHON_OPS_STATUSES_H_
+
+/* cdef */
+enum {
+  MXSHIM_UNREADABLE = 100, /* index; exception: the adapter's */
+  MXSHIM_UNFIT_RESULT,     /* index; exception: the adapter's */
+  MXSHIM_TWO_LIBRARIES,    /* index */
+  MXSHIM_TWO_DEVICES,      /* index; got: an operand on the other device */
+  MXSHIM_SPARSE_WITH_FOREIGN,
+  MXSHIM_SPARSE_RESULT_FOR_FOREIGN,
+  MXSHIM_STATE_DEVICE,
+  MXSHIM_SPARSE_OUT,
+  MXSHIM_OUT_COUNT,
+  MXSHIM_UNLIKE_PLAN,      /* index */
+  MXSHIM_WRITES_COPY,      /* index */
+  MXSHIM_WRITES_READ_ONLY, /* index */
+  MXSHIM_WRITES_EXPANDED,  /* index */
+  MXSHIM_WRITES_SHARED     /* index; got: the other operand */
+};
+
+/* What a call keeps for its backward. */
+enum {
+  MXSHIM_KEEP_NOTHING,
+  /* The very arrays that the kernel saw, as a state may point into them. A mutated input is seen
+   * as a copy, since later calls will change it again. */
+  MXSHIM_KEEP_OPERANDS,
+  /* Copies, which the kernel saw in place of every input and output. */
+  MXSHIM_KEEP_COPIES,
+  /* Operands on the CPU, and copies on a GPU, where a change could not be noticed without a wait.
+   * An operator with no backward kernel is refused before it runs. */
+  MXSHIM_KEEP_FOR_PULLBACK
+};
+
+enum { MXSHIM_ANY_DEVICE = -2, MXSHIM_ON_CPU = -1 }; /* in place of a GPU's number */
+#define MXSHIM_MAX_ATTRS_SIZE 1048576
+/* end cdef */
+
+#endif

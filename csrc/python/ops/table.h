@@ -1,0 +1,36 @@
+/* A hash table from a list of words to a Python object, which stays within a budget of bytes. */
+#ifndef MXSHIM_PYTHON_OPS_TABLE_H_
+#define MXSHIM_PYTHON_OPS_TABLE_H_
+
+#include "python/fastcall.h"
+
+typedef struct {
+  const uint64_t *words;
+  size_t length;
+  uint64_t hash;
+} Key;
+
+/* A table starts as zeros, with a budget. */
+typedef struct {
+  struct Entry **buckets;
+  size_t num_buckets, count, hand, size, budget;
+} Table;
+
+static inline size_t words_for(size_t num_bytes) { return 1 + (num_bytes + 7) / 8; }
+
+/* Writes `words_for(size)` words, and returns their end. */
+static inline uint64_t *put_bytes(uint64_t *words, uint64_t tag, const void *bytes, size_t size) {
+  uint64_t *end = words + words_for(size);
+  end[-1] = 0;
+  words[0] = size << 8 | tag;
+  if (size) memcpy(words + 1, bytes, size);
+  return end;
+}
+
+/* Sets the key's hash. Gives a new reference, or NULL with no exception. */
+PyObject *table_get(Table *table, Key *key);
+/* Takes a key that `table_get` has missed. `size` is that of the value. */
+bool table_put(Table *table, const Key *key, PyObject *value, size_t size);
+void table_clear(Table *table);
+
+#endif

@@ -1,0 +1,98 @@
+"""PyTorch's tensors. C reads the ordinary ones by itself, and this file the rest."""
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mxshim.arrays.adapter import ON_CPU, GpuAdapter, Reading, window
+from mxshim.dtype import DTYPE_OF_CODE, SUPPORTED, DType
+from mxshim.tensor import Array, Spec
+
+
+class Torch(GpuAdapter):
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self.dtypes = {dtype: getattr(torch, dtype.name) for dtype in DTYPE_OF_CODE.values()}
+        self._numpy_dtypes = {theirs: ours for ours, theirs in self.dtypes.items()}
+        self._plain_types = (torch.Tensor, torch.nn.Parameter)
+        self.use_exchange_table(self._plain_types)  # PyTorch has one from 2.11.
+        self.adopt, self.wrote = torch.from_numpy, torch._C._increment_version
+        self.is_lazy, self.is_tracking = torch.Tensor.is_neg, torch.is_grad_enabled
+        self.is_tracked = operator.attrgetter("requires_grad")
+        # Only CUDA builds have these two.
+        self.stream = getattr(torch._C, "_cuda_getCurrentRawStream", int)
+        self.current_device = getattr(torch._C, "_cuda_getDevice", int)
+        self.device_scope, self.address = torch.cuda.device, torch.Tensor.data_ptr
+
+    def dtype_of(self, value: Any) -> DType:
+        if value.layout is not self._torch.strided or value.is_nested:
+            raise TypeError("is not a dense tensor; give sparse data as SciPy's CSR")
+        if (dtype := self._numpy_dtypes.get(value.dtype)) is None:
+            name = str(value.dtype).removeprefix("torch.")
+            raise TypeError(f"has dtype {name}; operators take {SUPPORTED}")
+        return dtype
+
+    def gpu_of(self, value: Any) -> int:
+        if value.is_cpu:
+            return ON_CPU
+        if not value.is_cuda or self._torch.version.hip:
+            raise TypeError(f"is on {value.device}; operators run on the CPU and on CUDA")
+        return int(value.get_device())
+
+    def describe(self, value: Any) -> Reading:
+        dtype = self.dtype_of(value)
+        return Reading.of_spec(value.shape, dtype, self.gpu_of(value))
+
+    def read(self, value: Any) -> Reading:
+        dtype, gpu, tensor = self.dtype_of(value), self.gpu_of(value), self._with_memory(value)
+        strides = [stride * dtype.itemsize for stride in tensor.stride()]
+        layout = window(tensor.data_ptr(), tensor.shape, dtype, strides)
+        return Reading(tensor, layout, gpu, tensor is not value)
+
+    def _with_memory(self, value: Any) -> Any:
+        """Return `value`, or a copy if its memory does not hold what it shows."""
+        if value.requires_grad and self._torch.is_grad_enabled():
+            raise TypeError(
+                "requires grad, and a plain call would cut it off; call the operator through "
+                "mxshim.torch.wrap, or .detach() the tensor"
+            )
+        try:
+            if type(value) not in self._plain_types and value._python_dispatch:
+                raise RuntimeError(f"it is a {type(value).__name__}")
+            if value.is_neg() or (not value.data_ptr() and value.numel()):
+                # Negated views and all-zero gradients are worked out on demand.
+                if not (value.is_neg() or value._is_zerotensor()):
+                    raise RuntimeError("it has none")
+                return value.clone()
+        except RuntimeError as error:
+            raise TypeError(f"has no memory that a kernel could use: {error}") from None
+        return value
+
+    def view(self, value: Any) -> Array:
+        # PyTorch never again resizes a storage that NumPy has seen, so `read` does not use this.
+        view: Array = value.numpy()
+        return view
+
+    def converted(self, value: Any, dtype: DType) -> Any:
+        return value.to(self.dtypes[dtype])
+
+    def empty(self, spec: Spec) -> Callable[[], Any]:
+        shape, dtype = spec
+        strides = tuple(math.prod(n or 1 for n in shape[axis + 1 :]) for axis in range(len(shape)))
+        # Inductor's code calls this too. It skips the dispatcher, most of torch.empty's time.
+        empty = self._torch._C._dynamo.guards._empty_strided_cuda
+        return functools.partial(empty, shape, strides, self.dtypes[dtype])
+
+    def block(self, size: int, gpu: int) -> Any:
+        if not self._torch.is_inference_mode_enabled():
+            return super().block(size, gpu)
+        with self._torch.inference_mode(False):
+            return super().block(size, gpu)
+
+
+torch_adapter = functools.cache(Torch)
