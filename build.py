@@ -1,6 +1,8 @@
 """Builds libmxshim and the two extension modules; pyproject.toml names `BuildExt`."""
 
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -35,6 +37,8 @@ CFFI_HEADERS = [
     "python/ops/statuses.h",
     "simd/program.h",
 ]
+# A small call crosses several files, and copies many lists too short to be worth a call to libc.
+GCC_FLAGS = ["-flto", "-flto-partition=one", "-fno-tree-loop-distribute-patterns"]
 STANDARDS = {".c": "-std=gnu11", ".cc": "-std=gnu++17"}
 FLAGS = ["-O2", "-fno-plt", "-fno-semantic-interposition", "-fexceptions", "-Wall", "-Wextra"]
 # Kernels must round exactly as NumPy does, whatever CFLAGS says.
@@ -69,6 +73,12 @@ class BuildExt(build_ext):
         self.copy_file(str(Path(self.build_temp, LIBRARY)), str(package))
 
     def build_extensions(self) -> None:
+        macros = subprocess.run(
+            [*self.compiler.compiler, "-dM", "-E", "-xc", os.devnull],
+            capture_output=True,
+            text=True,
+        ).stdout
+        self.flags = FLAGS if "__clang__" in macros else FLAGS + GCC_FLAGS
         exports = f"-Wl,--version-script={CSRC / 'exports.map'}"
         self._build(
             sources_in(LIBRARY_FOLDERS),
@@ -93,12 +103,12 @@ class BuildExt(build_ext):
                 sorted(str(path) for path in sources if path.suffix == suffix),
                 output_dir=self.build_temp,
                 include_dirs=[str(CSRC), str(CSRC / "include")],
-                extra_postargs=[standard, *FLAGS, *flags, "-isystem", numpy.get_include()],
+                extra_postargs=[standard, *self.flags, *flags, "-isystem", numpy.get_include()],
             )
         self.compiler.link_shared_object(
             objects,
             target,
             libraries=["dl", "m", "pthread"],
-            extra_postargs=link,
+            extra_postargs=[*self.flags, *link],
             target_lang="c++",
         )

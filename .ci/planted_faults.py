@@ -5,20 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 from mxshim.abi import ffi, lib
 
 
-def store_an_int_at(address):
-    unlocked = ffi.new("MXShimLibrary *")
-    entry = ffi.cast("MXShimCount", lib.mxshim_dlsym(ffi.NULL, b"sched_yield"))
-    lib.mxshim_count(unlocked, entry, ffi.cast("int *", address))
+def store_a_handle_at(address):
+    lib.mxshim_dlopen(ffi.NULL, ffi.cast("void **", address))
 
 
 def test_overflow():
-    store_an_int_at(lib.malloc(1))
+    store_a_handle_at(lib.malloc(1))
 
 
 def test_misalignment():
-    store_an_int_at(ffi.cast("char *", lib.malloc(8)) + 1)
+    store_a_handle_at(ffi.cast("char *", lib.malloc(16)) + 1)
 
 
 def test_race():
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(store_an_int_at, [lib.malloc(4)] * 20_000))
+        list(pool.map(store_a_handle_at, [lib.malloc(8)] * 20_000))

@@ -33,7 +33,8 @@ def live_objects() -> dict[str, int]:
     "state" counts the states that mxshim holds as a host. "python_state" counts the instances of
     Python operators that any host holds, MXNet included. The rest belong to packed calls:
     "function", "extension" and "array" (those made by C) count values that have a reference, and
-    "handle" counts the references to C's values and to libmxnet's that Python holds.
+    "handle" counts the references to C's values and to libmxnet's that Python holds, and
+    any owner from `mxshim_owner_new`.
     """
     counts = {name: lib.mxshim_live_count(kind) for name, kind in _KINDS.items()}
     counts["state"] += lib.mxshim_live_count(lib.MXSHIM_KIND_GPU_STATE)

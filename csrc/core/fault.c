@@ -11,8 +11,10 @@ static _Thread_local char *last_text;
 static pthread_key_t frees_at_thread_exit;
 static char *(*text_from_python)(void);
 
+/* An exception stays, as releasing it needs the GIL, which whoever joins this thread may hold. */
 static void free_for_thread(void *unused) {
   (void)unused;
+  fault.exception = NULL;
   mxshim_fault_clear();
   free(last_text);
   last_text = NULL;

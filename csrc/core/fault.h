@@ -20,9 +20,14 @@ MXSHIM_IN_PYTHON char *mxshim_py_fault_text(void);
 void mxshim_word_faults_with(char *(*text)(void));
 /* end cdef */
 
+/* These keep rare paths out of the way of the usual one, whose speed follows its size. */
+#define MXSHIM_COLD __attribute__((cold, noinline))
+#define MXSHIM_RARELY(condition) __builtin_expect(!!(condition), 0)
+MXSHIM_COLD int mxshim_fail(int status, const char *detail);
+
 /* These record a fault about one tensor, and return `status`. */
-int mxshim_fail_at(int status, int index, int64_t got, int64_t wanted);
-int mxshim_fail_on_shape(int status, int index, MXShimSpec spec);
+MXSHIM_COLD int mxshim_fail_at(int status, int index, int64_t got, int64_t wanted);
+MXSHIM_COLD int mxshim_fail_on_shape(int status, int index, MXShimSpec spec);
 
 /* The thread's fault, for adding to one that has just been recorded. */
 MXShimFault *mxshim_fault_to_amend(void);

@@ -131,10 +131,9 @@ MXShimOwner *mxshim_owner_new(void *pointer, MXShimDestroy destroy) {
   return mxshim_owner_of_kind(MXSHIM_KIND_HANDLE, pointer, destroy);
 }
 
-int mxshim_owner_lock(MXShimOwner *owner, void **pointer) {
-  *pointer = owner->pointer;
-  uintptr_t nobody = 0;
-  if (atomic_compare_exchange_strong(&owner->holder, &nobody, (uintptr_t)&self)) return MXSHIM_OK;
+int mxshim_owner_kind(const MXShimOwner *owner) { return owner->kind; }
+
+MXSHIM_COLD static int lock_slowly(MXShimOwner *owner) {
   lock();
   int status = owner->status ? owner->status : acquire(owner);
   if (!status && (status = owner->status)) release(owner); /* closed while this thread waited */
@@ -142,12 +141,22 @@ int mxshim_owner_lock(MXShimOwner *owner, void **pointer) {
   return status;
 }
 
-void mxshim_owner_unlock(MXShimOwner *owner) {
-  uintptr_t mine = (uintptr_t)&self;
-  if (atomic_compare_exchange_strong(&owner->holder, &mine, 0)) return;
+MXSHIM_COLD static void unlock_slowly(MXShimOwner *owner) {
   lock();
   release(owner);
   unlock();
+}
+
+int mxshim_owner_lock(MXShimOwner *owner, void **pointer) {
+  *pointer = owner->pointer;
+  uintptr_t nobody = 0;
+  const bool locked = atomic_compare_exchange_strong(&owner->holder, &nobody, (uintptr_t)&self);
+  return locked ? MXSHIM_OK : lock_slowly(owner);
+}
+
+void mxshim_owner_unlock(MXShimOwner *owner) {
+  uintptr_t mine = atomic_load_explicit(&owner->holder, memory_order_relaxed) & ~(uintptr_t)SLOW;
+  if (!atomic_compare_exchange_strong(&owner->holder, &mine, 0)) unlock_slowly(owner);
 }
 
 static void close_locked(MXShimOwner *owner, bool abandon) {

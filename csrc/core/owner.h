@@ -38,6 +38,7 @@ void mxshim_close_all(void);
 /* end cdef */
 
 MXShimOwner *mxshim_owner_of_kind(int kind, void *pointer, MXShimDestroy destroy);
+int mxshim_owner_kind(const MXShimOwner *owner);
 
 /* The lock is first come, first served, and refuses a wait that could never end. After MXSHIM_OK,
  * `*pointer` stays valid until the unlock, which destroys it if the owner was closed meanwhile. */

@@ -33,7 +33,7 @@ inline MXShimOwner *lock_of(const MXShimOp &op, const MXShimOptions &options) {
 
 // Names the phase of a fault that has none yet, and passes on the status.
 inline int in_phase(const char *phase, int status) {
-  if (status && !mxshim_fault()->phase) mxshim_fault_to_amend()->phase = phase;
+  if (MXSHIM_RARELY(status) && !mxshim_fault()->phase) mxshim_fault_to_amend()->phase = phase;
   return status;
 }
 
@@ -46,7 +46,8 @@ inline int fail_on_count(const char *of_what, int count, int most) {
 
 // Records the fault with the messages from `first_message` on. For MXSHIM_THREW, call it while the
 // exception is being handled.
-int fail_in_library(const MXShimLibrary &library, int status, int first_message) noexcept;
+MXSHIM_COLD int fail_in_library(const MXShimLibrary &library, int status,
+                                int first_message) noexcept;
 
 // Runs `body`, which returns nonzero for success. The caller holds any lock that is needed.
 template <class Body>
@@ -64,7 +65,7 @@ int catching(const MXShimLibrary &library, Body &&body) {
 
 // Runs code of ours, which returns a status and may allocate, with a lock held.
 template <class Body>
-int locked(MXShimOwner *owner, Body &&body) {
+inline __attribute__((always_inline)) int locked(MXShimOwner *owner, Body &&body) {
   Lock lock(owner);
   try {
     return lock.status ? mxshim_fail(lock.status, nullptr) : body();

@@ -15,7 +15,8 @@ constexpr uint64_t kMostElements = INT64_MAX / 16;
 
 MXShimToken kernel_for(const MXShimKernels &kernels, int gpu) {
   for (int i = 0; i < kernels.count; i++) {
-    const bool matches = !std::strcmp(kernels.devices[i], gpu < 0 ? "cpu" : "gpu");
+    const char *device = kernels.devices[i];
+    const bool matches = gpu < 0 ? !std::strcmp(device, "cpu") : !std::strcmp(device, "gpu");
     if (matches && kernels.tokens[i]) return kernels.tokens[i];
   }
   return nullptr;
@@ -58,13 +59,24 @@ struct ShapeList {
 class Questions {
  public:
   explicit Questions(const MXShimQuery &query)
-      : num_attrs(std::count(query.attrs, query.attrs + query.attrs_size, '\0') / 2),
-        op_(*query.op), entries_(op_.library->entries), attrs_(2 * num_attrs) {
-    point_at_attrs(query.attrs, num_attrs, attrs_);
+      : query_(query), op_(*query.op), entries_(op_.library->entries),
+        num_attrs_(std::count(query.attrs, query.attrs + query.attrs_size, '\0') / 2),
+        attrs_(2 * num_attrs_) {
+    const char *next = query.attrs;
+    for (int i = 0; i < 2 * num_attrs_; i++) {
+      attrs_[i / 2 + i % 2 * num_attrs_] = next;
+      while (*next++) continue;
+    }
+  }
+
+  MXShimPlan *plan(MXShimToken token, const Tensors &tensors) const {
+    return new_plan(query_, num_attrs_, attrs_, token, tensors);
   }
 
   int arity(int &inputs, int &outputs) const {
-    inputs = outputs = kUnset;
+    const MXShimPlan *like = query_.like;
+    inputs = like ? like->num_inputs : kUnset, outputs = like ? like->num_outputs : kUnset;
+    if (like) return MXSHIM_OK;
     int status = ask(entries_._opCallParseAttrs, op_.parse_attrs, &inputs, &outputs);
     if (!status) status = check_count("inputs", inputs);
     if (!status) status = check_count("outputs", outputs);
@@ -72,8 +84,9 @@ class Questions {
   }
 
   int mutated(const Tensors &tensors) const {
-    std::fill_n(tensors.written, tensors.num_inputs, false);
-    if (!op_.mutate_inputs) return MXSHIM_OK;
+    const MXShimPlan *like = query_.like;
+    for (int i = 0; i < tensors.num_inputs; i++) tensors.written[i] = like && like->written[i];
+    if (like || !op_.mutate_inputs) return MXSHIM_OK;
     int *indices = nullptr, count = 0;
     int status = ask(entries_._opCallMutateInputs, op_.mutate_inputs, &indices, &count);
     if (status) return in_phase("mutateInputs", status);
@@ -89,6 +102,11 @@ class Questions {
     const int in = tensors.num_inputs, count = in + tensors.num_outputs;
     Scratch<int> codes(count);
     for (int i = 0; i < count; i++) codes[i] = i < in ? tensors.specs[i].dtype : kUnset;
+    const MXShimPlan *like = query_.like;
+    if (like && std::equal(+codes, codes + in, like->dtypes, [](int a, int b) { return a == b; })) {
+      for (int i = in; i < count; i++) tensors.specs[i].dtype = like->dtypes[i];
+      return MXSHIM_OK;
+    }
     int status = ask_codes(entries_._opCallInferType, op_.infer_type, codes, tensors);
     for (int i = 0; !status && i < count; i++) {
       int &dtype = tensors.specs[i].dtype;
@@ -134,6 +152,7 @@ class Questions {
     auto given_at = [&](int i) { return i >= in ? kUnset : given ? given[i] : MXSHIM_DENSE; };
     int *codes = tensors.storage, status = MXSHIM_OK;
     for (int i = 0; i < count; i++) codes[i] = op_.infer_storage ? given_at(i) : MXSHIM_DENSE;
+    if (!op_.infer_storage && !given) return MXSHIM_OK;
     if (op_.infer_storage) {
       status = ask_codes(entries_._opCallInferSType, op_.infer_storage, codes, tensors);
     }
@@ -152,13 +171,11 @@ class Questions {
     return in_phase("inferSType", status);
   }
 
-  const int num_attrs;
-
  private:
   template <class Entry, class... Rest>
   int ask(Entry entry, MXShimToken token, Rest... rest) const {
     return catching(*op_.library, [&] {
-      return entry(token, attrs_, attrs_ + num_attrs, num_attrs, rest...);
+      return entry(token, attrs_, attrs_ + num_attrs_, num_attrs_, rest...);
     });
   }
 
@@ -178,9 +195,11 @@ class Questions {
     return sound ? MXSHIM_OK : fail_on_count(of_what, count, MXSHIM_MAX_TENSORS);
   }
 
+  const MXShimQuery &query_;
   const MXShimOp &op_;
   const MXShimEntries &entries_;
-  const Scratch<const char *> attrs_;
+  const int num_attrs_;
+  const Scratch<const char *> attrs_;  // the names, then the values
 };
 
 int check_inputs(const MXShimQuery &query, int wanted) {
@@ -239,7 +258,7 @@ int mxshim_plan_forward(const MXShimQuery *query, MXShimPlan **plan) {
       std::fill_n(tensors.specs, in + out, MXShimSpec{});
       std::fill_n(tensors.storage, in + out, MXSHIM_DENSE);
     }
-    *plan = new_plan(*query, questions.num_attrs, token, tensors);
+    *plan = questions.plan(token, tensors);
     return status;
   }));
 }
@@ -262,12 +281,12 @@ int mxshim_plan_backward(const MXShimPlan *forward, const int *storage, MXShimPl
     for (int i = 0; i < 2 * (in + out); i++) {
       tensors.specs[i] = mxshim_spec_at(forward, (in + i) % (in + out));
     }
-    const MXShimQuery query{&op,          forward->options, forward->attrs, forward->attrs_size,
-                            forward->gpu, tensors.specs,    storage,        tensors.num_inputs};
+    const MXShimQuery query{&op, forward->options, forward->attrs, forward->attrs_size,
+                            forward->gpu, tensors.specs, storage, tensors.num_inputs, nullptr};
     // MXNet asks the operator's one inferSType about both directions.
     const Questions questions(query);
     if (const int status = questions.storage(tensors, storage)) return status;
-    *plan = new_plan(query, questions.num_attrs, kernel_for(op.backward, forward->gpu), tensors);
+    *plan = questions.plan(kernel_for(op.backward, forward->gpu), tensors);
     (*plan)->is_backward = true;
     return +MXSHIM_OK;
   }));
@@ -275,8 +294,10 @@ int mxshim_plan_backward(const MXShimPlan *forward, const int *storage, MXShimPl
 
 int mxshim_infer(const MXShimOp *op, const char *attrs, int num_attrs, const MXShimSpec *inputs,
                  int num_inputs, const MXShimOptions *options, MXShimPlan **plan) {
+  if (!op) return mxshim_fail(MXSHIM_WRONG_ARGUMENT, "the operator is NULL");
   static const MXShimSpec kNoInputs[1] = {};
-  MXShimQuery query{op, {}, attrs, 0, -1, inputs ? inputs : kNoInputs, nullptr, num_inputs};
+  MXShimQuery query{op, {}, attrs, 0, -1, inputs, nullptr, num_inputs, nullptr};
+  if (!inputs) query.inputs = kNoInputs;
   if (options) query.options = *options;
   for (int i = 0; i < 2 * num_attrs; i++) {
     query.attrs_size += std::strlen(attrs + query.attrs_size) + 1;

@@ -67,6 +67,8 @@ typedef struct {
   const MXShimSpec *inputs;
   const int *storage; /* of each input, or NULL if all are dense */
   int num_inputs;
+  /* NULL, or a forward plan with the same attributes, whose answers need not be asked for again. */
+  const MXShimPlan *like;
 } MXShimQuery;
 
 /* One block from malloc. Its lists are as the ABI takes them: the inputs, then the outputs. */
@@ -94,6 +96,10 @@ static inline bool mxshim_same_shape(MXShimSpec one, MXShimSpec other) {
   bool same = one.ndim == other.ndim;
   for (int axis = 0; same && axis < one.ndim; axis++) same = one.shape[axis] == other.shape[axis];
   return same;
+}
+
+static inline bool mxshim_same_spec(MXShimSpec one, MXShimSpec other) {
+  return one.dtype == other.dtype && mxshim_same_shape(one, other);
 }
 
 static inline size_t mxshim_item_size(int dtype) { return "\4\10\2\1\4\1\10"[dtype]; }

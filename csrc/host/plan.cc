@@ -2,19 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <new>
 
 namespace mxshim {
 
-void point_at_attrs(const char *attrs, int count, const char **keys_then_values) {
-  for (int i = 0; i < 2 * count; i++, attrs += std::strlen(attrs) + 1) {
-    keys_then_values[i / 2 + i % 2 * count] = attrs;
-  }
-}
-
-MXShimPlan *new_plan(const MXShimQuery &query, int num_attrs, MXShimToken token,
-                     const Tensors &tensors) {
+MXShimPlan *new_plan(const MXShimQuery &query, int num_attrs, const char *const *keys_then_values,
+                     MXShimToken token, const Tensors &tensors) {
   const int count = tensors.num_inputs + tensors.num_outputs;
   size_t num_dimensions = 0;
   for (int i = 0; i < count; i++) num_dimensions += tensors.specs[i].ndim;
@@ -42,7 +35,9 @@ MXShimPlan *new_plan(const MXShimQuery &query, int num_attrs, MXShimToken token,
   plan->references = 1, plan->size = size;
   plan->attrs = attrs, plan->attrs_size = query.attrs_size, plan->num_attrs = num_attrs;
   std::copy_n(query.attrs, query.attrs_size, attrs);
-  point_at_attrs(attrs, num_attrs, plan->keys_then_values);
+  for (int i = 0; i < 2 * num_attrs; i++) {
+    plan->keys_then_values[i] = attrs + (keys_then_values[i] - query.attrs);
+  }
   for (int i = 0; i < count; i++) {
     const auto [shape, ndim, dtype] = tensors.specs[i];
     size_t bytes = tensors.storage[i] ? 0 : mxshim_item_size(dtype);
@@ -69,5 +64,7 @@ MXShimSpec mxshim_output(const MXShimPlan *plan, int index) {
 int mxshim_mutates(const MXShimPlan *plan, int input) { return plan->written[input]; }
 
 void mxshim_plan_free(MXShimPlan *plan) {
-  if (plan && !__atomic_sub_fetch(&plan->references, 1, __ATOMIC_ACQ_REL)) std::free(plan);
+  if (!plan) return;
+  const bool only = __atomic_load_n(&plan->references, __ATOMIC_ACQUIRE) == 1;
+  if (only || !__atomic_sub_fetch(&plan->references, 1, __ATOMIC_ACQ_REL)) std::free(plan);
 }

@@ -14,12 +14,9 @@ struct Tensors {
   bool *written;
 };
 
-// Points at each name, and after those at each value.
-void point_at_attrs(const char *attrs, int count, const char **keys_then_values);
-
-// Throws std::bad_alloc.
-MXShimPlan *new_plan(const MXShimQuery &query, int num_attrs, MXShimToken token,
-                     const Tensors &tensors);
+// `keys_then_values` points into the query's attributes. Throws std::bad_alloc.
+MXShimPlan *new_plan(const MXShimQuery &query, int num_attrs, const char *const *keys_then_values,
+                     MXShimToken token, const Tensors &tensors);
 
 }  // namespace mxshim
 #endif

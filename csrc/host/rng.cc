@@ -48,21 +48,16 @@ struct RngStates {
   };
 };
 
+__thread ThreadData this_thread;
+
 namespace {
 
-// A set is 5 MB and takes milliseconds to seed, so unseeded threads borrow one for each call:
-// memory follows the number of calls at once, not the number of threads.
+// A set is 5 MB and takes milliseconds to seed. The first few unseeded threads each keep one, and
+// the rest borrow one for each call, so memory follows the calls at once and not the threads.
+constexpr int kMostKeepers = 2;
+std::atomic<int> num_keepers;
 std::atomic<RngStates *> spare[256];
-
-thread_local struct {
-  RngStates *seeded;
-  bool watching, drew;
-} mine;  // These are one variable, as finding each thread-local costs a call.
-pthread_key_t frees_seeded_at_thread_exit;
-
-void keep_for_thread(RngStates *states) {
-  pthread_setspecific(frees_seeded_at_thread_exit, mine.seeded = states);
-}
+pthread_key_t lets_go_at_thread_exit;
 
 RngStates *borrow() {
   for (auto &slot : spare) {
@@ -72,51 +67,70 @@ RngStates *borrow() {
   return new RngStates(std::random_device{}());
 }
 
+void give_back(RngStates *states) {
+  for (auto &slot : spare) {
+    RngStates *empty = nullptr;
+    if (slot.compare_exchange_strong(empty, states)) return;
+  }
+  delete states;
+}
+
+void keep_for_thread(RngStates *states) {
+  pthread_setspecific(lets_go_at_thread_exit, this_thread.rng = states);
+}
+
 // A child must not repeat what its parent draws next. A kernel that forked may still be using the
-// seeded set, so that one is left in place.
+// thread's own set, so that one is left in place.
 void forget_in_child() {
   for (auto &slot : spare) delete slot.exchange(nullptr);
   keep_for_thread(nullptr);
+  this_thread.seeded = false, num_keepers = 0;
 }
 
 __attribute__((constructor)) void set_up() {
-  pthread_key_create(&frees_seeded_at_thread_exit, [](void *states) {
-    mine.seeded = nullptr;
-    delete static_cast<RngStates *>(states);
+  pthread_key_create(&lets_go_at_thread_exit, [](void *) {
+    RngStates *states = std::exchange(this_thread.rng, nullptr);
+    if (std::exchange(this_thread.seeded, false)) return delete states;
+    give_back(states);
+    num_keepers--;
   });
   pthread_atfork(nullptr, nullptr, forget_in_child);
 }
 
 }  // namespace
 
-RngLoan::RngLoan() : states_(mine.seeded), borrowed_(!states_), watched_(mine.watching) {
-  if (borrowed_) states_ = borrow();
-  if (watched_) position_ = states_->position();
+void RngLoan::begin() {
+  if (!states_) {
+    states_ = borrow();
+    int keepers = num_keepers.load(std::memory_order_relaxed);
+    borrowed_ =
+        keepers >= kMostKeepers || !num_keepers.compare_exchange_strong(keepers, keepers + 1);
+    if (!borrowed_) keep_for_thread(states_);
+  }
+  if ((watched_ = this_thread.watching)) position_ = states_->position();
 }
 
-RngLoan::~RngLoan() {
-  if (watched_) mine.drew |= position_ != states_->position();
-  if (!borrowed_) return;
-  for (auto &slot : spare) {
-    RngStates *empty = nullptr;
-    if (slot.compare_exchange_strong(empty, states_)) return;
-  }
-  delete states_;
+void RngLoan::end() {
+  if (watched_) this_thread.drew |= position_ != states_->position();
+  if (borrowed_) give_back(states_);
 }
 
 }  // namespace mxshim
 
+using namespace mxshim;
+
 int mxshim_watch_draws(int watch) {
-  mxshim::mine.watching = watch;
-  return std::exchange(mxshim::mine.drew, false);
+  this_thread.watching = watch;
+  return std::exchange(this_thread.drew, false);
 }
 
 int mxshim_seed(uint32_t seed) {
-  using namespace mxshim;
   const uint32_t first_seed = 127 * seed;
   return locked(nullptr, [&] {
-    if (mine.seeded) mine.seeded->seed(first_seed);
+    if (this_thread.rng && !this_thread.seeded) num_keepers--;
+    if (this_thread.rng) this_thread.rng->seed(first_seed);
     else keep_for_thread(new RngStates(first_seed));
+    this_thread.seeded = true;
     return +MXSHIM_OK;
   });
 }

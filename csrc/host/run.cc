@@ -90,14 +90,24 @@ bool zero_outputs(const MXShimPlan &plan, MXShimRun &run) {
   return true;
 }
 
-int compute(const MXShimPlan &plan, void *instance, MXShimRun &run) {
+// Libraries cache on version IDs, and nothing tells us whether an array has changed, so each is
+// new. A thread takes many at once, which spares most calls an atomic operation.
+void number_versions(ThreadData &thread, size_t *versions, size_t count) {
+  static std::atomic<size_t> next_free{1};
+  if (MXSHIM_RARELY(thread.versions_left < count)) {
+    thread.next_version = next_free.fetch_add(thread.versions_left = 16 * MXSHIM_MAX_TENSORS);
+  }
+  thread.versions_left -= count;
+  for (size_t i = 0; i < count; i++) versions[i] = thread.next_version++;
+}
+
+inline __attribute__((always_inline)) int compute(const MXShimPlan &plan, void *instance,
+                                                  MXShimRun &run) {
   const MXShimLibrary &library = *plan.op->library;
   const int in = plan.num_inputs, out = plan.num_outputs, count = in + out;
-  // Libraries cache on version IDs, and nothing tells us whether an array has changed.
-  static std::atomic<size_t> next_version{1};
+  ThreadData &thread = this_thread;
   Scratch<size_t> versions(count);
-  const size_t first_version = next_version.fetch_add(count, std::memory_order_relaxed);
-  for (int i = 0; i < count; i++) versions[i] = first_version + i;
+  number_versions(thread, versions, count);
 
   static int64_t all_dense[4 * MXSHIM_MAX_TENSORS];  // Libraries only read these lists.
   int64_t *sparse = run.sparse ? run.sparse : all_dense;
@@ -105,7 +115,7 @@ int compute(const MXShimPlan &plan, void *instance, MXShimRun &run) {
   void **data = const_cast<void **>(run.data);
   void **indices = reinterpret_cast<void **>(sparse), **indptr = indices + row;
   int64_t *num_indices = sparse + 2 * row, *num_indptr = sparse + 3 * row;
-  RngLoan rng;
+  RngLoan rng(thread);
   Workspace workspace(run, plan.options.alignment);
 
   auto enter = [&](auto entry, auto... head) {
@@ -120,7 +130,9 @@ int compute(const MXShimPlan &plan, void *instance, MXShimRun &run) {
   };
   return workspace.explain(catching(library, [&] {
     if (!zero_outputs(plan, run)) return 0;
-    if (instance) return enter(library.entries._opCallFStatefulCompute, !plan.is_backward, instance);
+    if (instance) {
+      return enter(library.entries._opCallFStatefulCompute, !plan.is_backward, instance);
+    }
     const MXShimStrings keys = plan.keys_then_values;
     return enter(library.entries._opCallFCompute, plan.token, keys, keys + plan.num_attrs,
                  plan.num_attrs);
@@ -131,7 +143,7 @@ int lock_and_compute(const MXShimPlan &plan, void *instance, MXShimRun &run) {
   return locked(lock_of(*plan.op, plan.options), [&] { return compute(plan, instance, run); });
 }
 
-int run_on_new_state(const MXShimPlan &plan, MXShimRun &run) {
+__attribute__((noinline)) int run_on_new_state(const MXShimPlan &plan, MXShimRun &run) {
   if (plan.is_backward) return mxshim_fail(MXSHIM_OTHER_STATE, nullptr);
   State state{nullptr, const_cast<MXShimPlan *>(&plan), false};
   if (const int status = construct(state)) return status;
@@ -173,6 +185,9 @@ int mxshim_run_with(const MXShimPlan *plan, MXShimOwner *state, MXShimRun *run) 
 
 int mxshim_run(const MXShimPlan *plan, MXShimOwner *state, void *const *data) {
   if (plan->is_sparse) return mxshim_fail(MXSHIM_NOT_OFFERED, "alloc_sparse");
+  if (state && mxshim_owner_kind(state) != MXSHIM_KIND_STATE) {
+    return mxshim_fail(MXSHIM_OTHER_STATE, nullptr);
+  }
   MXShimRun run{};
   run.data = data;
   return mxshim_run_with(plan, state, &run);

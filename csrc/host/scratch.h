@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "mxshim/host.h"
+#include "core/fault.h"
 
 namespace mxshim {
 
@@ -12,10 +12,10 @@ namespace mxshim {
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(size_t count) : items_(count > kShort ? new T[count] : short_) {}
+  explicit Scratch(size_t count) : items_(MXSHIM_RARELY(count > kShort) ? new T[count] : short_) {}
   Scratch(const Scratch &) = delete;
   ~Scratch() {
-    if (items_ != short_) delete[] items_;
+    if (MXSHIM_RARELY(items_ != short_)) delete[] items_;
   }
   operator T *() const { return items_; }
 

@@ -70,7 +70,8 @@ static PyObject *recycler(void) {
   return capsule = PyCapsule_New(&handler, "mem_handler", NULL);
 }
 
-static PyObject *large_array(PyArray_Descr *dtype, int ndim, const npy_intp *shape, bool zero) {
+NOINLINE static PyObject *large_array(PyArray_Descr *dtype, int ndim, const npy_intp *shape,
+                                      bool zero) {
   PyObject *ours = recycler(), *theirs = ours ? PyDataMem_GetHandler() : NULL;
   if (!theirs) return NULL;
   Py_DECREF(theirs);
@@ -142,7 +143,8 @@ PyObject *array_for_python(PyObject *Py_UNUSED(module), PyObject *args) {
   for (int i = 0; i < ndim && i < MXSHIM_MAX_NDIM; i++) room /= shape[i] ? shape[i] : 1;
   if (ndim > MXSHIM_MAX_NDIM || room <= 0) return PyErr_NoMemory();
   bool zeroed = false;
-  PyArrayObject *array = (PyArrayObject *)array_new(dtype, ndim, shape, alignment, zero ? &zeroed : NULL);
+  PyArrayObject *array =
+      (PyArrayObject *)array_new(dtype, ndim, shape, alignment, zero ? &zeroed : NULL);
   if (array && zero && !zeroed) memset(PyArray_DATA(array), 0, PyArray_NBYTES(array));
   return (PyObject *)array;
 }

@@ -36,7 +36,8 @@ PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last
   PyObject *positional = tuple_of(args, num_positional);
   PyObject *named = positional ? dict_of(keywords, args + num_positional) : NULL;
   PyObject *name = named ? PyUnicode_InternFromString(method) : NULL;
-  PyObject *result = name ? PyObject_CallMethodObjArgs(self, name, positional, named, last, NULL) : NULL;
+  PyObject *result =
+      name ? PyObject_CallMethodObjArgs(self, name, positional, named, last, NULL) : NULL;
   Py_XDECREF(positional);
   Py_XDECREF(named);
   Py_XDECREF(name);

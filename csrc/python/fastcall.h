@@ -28,6 +28,7 @@ bool call_finally(PyObject *function, PyObject *const *args, size_t count);
 PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last,
                               PyObject *const *args, Py_ssize_t num_positional, PyObject *keywords);
 PyObject *alloc_vectorcallable(PyTypeObject *type);
+#define NOINLINE __attribute__((noinline)) /* for what most calls skip */
 #define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
 /* Drops the result of a call, and tells whether there was one. */
@@ -51,16 +52,17 @@ static inline bool intern(PyObject **name, const char *text) {
 
 /* Declares a list that lasts for the scope. A long one is on the heap, as a call may have thousands
  * of tensors on a small stack. It is NULL, with an exception set, when out of memory. */
-#define SCRATCH(type, name, count)                                       \
-  type name##_on_stack[16];                                              \
-  __attribute__((cleanup(free_scratch))) void *name##_on_heap = NULL;    \
-  type *const name = (count) <= 16 ? name##_on_stack                     \
-                                   : (name##_on_heap = heap_scratch((count) * sizeof(type)))
+#define SCRATCH(type, name, count)                                                 \
+  type name##_on_stack[16];                                                        \
+  __attribute__((cleanup(free_scratch))) void *name##_on_heap = NULL;              \
+  type *const name = MXSHIM_RARELY((count) > 16)                                   \
+                         ? (name##_on_heap = heap_scratch((count) * sizeof(type))) \
+                         : name##_on_stack
 
 static inline void *heap_scratch(size_t size) { return malloc(size) ?: PyErr_NoMemory(); }
 
 static inline void free_scratch(void **list) {
-  if (*list) free(*list);
+  if (MXSHIM_RARELY(*list)) free(*list);
 }
 
 /* owner.c */

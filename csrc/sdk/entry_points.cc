@@ -34,15 +34,15 @@ void _opCallFree(void *array) { free_result(array); }
 
 int _opCallParseAttrs(ext::parseAttrs_t parse, Texts keys, Texts values, int num_attrs,
                       int *num_in, int *num_out) {
-  Call call;
-  return parse(call.attrs(keys, values, num_attrs), num_in, num_out);
+  FrameLoan frame;
+  return parse(frame.attrs(keys, values, num_attrs), num_in, num_out);
 }
 
 int _opCallInferType(ext::inferType_t infer, Texts keys, Texts values, int num_attrs,
                      int *in_types, int num_in, int *out_types, int num_out) {
-  Call call;
-  Codes in(call->in_codes, in_types, num_in), out(call->out_codes, nullptr, num_out);
-  const int status = infer(call.attrs(keys, values, num_attrs), in.get(), out.get());
+  FrameLoan frame;
+  Codes in(frame->in_codes, in_types, num_in), out(frame->out_codes, nullptr, num_out);
+  const int status = infer(frame.attrs(keys, values, num_attrs), in.get(), out.get());
   if (status) {
     in.copy_to(in_types, num_in);
     out.copy_to(out_types, num_out);
@@ -58,9 +58,9 @@ int _opCallInferSType(ext::inferSType_t infer, Texts keys, Texts values, int num
 int _opCallInferShape(ext::inferShape_t infer, Texts keys, Texts values, int num_attrs,
                       unsigned **shapes, int *ndims, int num_in, unsigned ***in_shapes,
                       int **in_ndims, unsigned ***out_shapes, int **out_ndims, int num_out) {
-  Call call;
-  Shapes in(call->in_shapes, shapes, ndims, num_in), out(call->out_shapes, num_out);
-  const int status = infer(call.attrs(keys, values, num_attrs), in.get(), out.get());
+  FrameLoan frame;
+  Shapes in(frame->in_shapes, shapes, ndims, num_in), out(frame->out_shapes, num_out);
+  const int status = infer(frame.attrs(keys, values, num_attrs), in.get(), out.get());
   if (!status) return status;
   Results results;
   results.add(*in.get(), num_in, in_shapes, in_ndims);
@@ -75,9 +75,9 @@ int _opCallInferShape(ext::inferShape_t infer, Texts keys, Texts values, int num
 
 int _opCallMutateInputs(ext::mutateInputs_t mutate, Texts keys, Texts values, int num_attrs,
                         int **indices, int *count) {
-  Call call;
-  Codes found(call->out_codes, nullptr, 0);
-  const int status = mutate(call.attrs(keys, values, num_attrs), found.get());
+  FrameLoan frame;
+  Codes found(frame->out_codes, nullptr, 0);
+  const int status = mutate(frame.attrs(keys, values, num_attrs), found.get());
   if (status) {
     *indices = Results().copy(*found.get());
     *count = found.get()->size();
@@ -88,9 +88,9 @@ int _opCallMutateInputs(ext::mutateInputs_t mutate, Texts keys, Texts values, in
 int _opCallCreateOpState(ext::createOpState_t create, Texts keys, Texts values, int num_attrs,
                          const char *device, int device_id, unsigned **shapes, int *ndims,
                          int num_in, const int *types, void **state) {
-  Call call;
-  Shapes in(call->in_shapes, shapes, ndims, num_in);
-  return create(call.attrs(keys, values, num_attrs), ext::MXContext(device, device_id), *in.get(),
+  FrameLoan frame;
+  Shapes in(frame->in_shapes, shapes, ndims, num_in);
+  return create(frame.attrs(keys, values, num_attrs), ext::MXContext(device, device_id), *in.get(),
                 std::vector<int>(types, types + num_in),
                 reinterpret_cast<ext::CustomStatefulOp **>(state));
 }
@@ -111,8 +111,8 @@ int _opCallCreateOpState(ext::createOpState_t create, Texts keys, Texts values, 
           side##_versions, side##_devices, side##_ids,       side##_stypes,                    \
           side##_indices, side##_indptr, side##_indices_len, side##_indptr_len}
 #define COMPUTE_PROLOGUE                                                                    \
-  Call call;                                                                                \
-  Tensors in(call->inputs, num_in), out(call->outputs, num_out);                            \
+  FrameLoan frame;                                                                           \
+  Tensors in(frame->inputs, num_in), out(frame->outputs, num_out);                            \
   in.fill(COLUMNS(in));                                                                     \
   out.fill(COLUMNS(out));                                                                   \
   const ext::OpResource resource(cpu_malloc, cpu_context, gpu_malloc, gpu_context, stream,  \
@@ -121,7 +121,7 @@ int _opCallCreateOpState(ext::createOpState_t create, Texts keys, Texts values, 
 int _opCallFCompute(ext::fcomp_t kernel, Texts keys, Texts values, int num_attrs,
                     COMPUTE_PARAMETERS) {
   COMPUTE_PROLOGUE;
-  return kernel(call.attrs(keys, values, num_attrs), in.get(), out.get(), resource);
+  return kernel(frame.attrs(keys, values, num_attrs), in.get(), out.get(), resource);
 }
 
 int _opCallFStatefulCompute(int is_forward, void *state, COMPUTE_PARAMETERS) {

@@ -38,16 +38,16 @@ void create_frame_key() {
 }
 
 // Borrows the thread's frame. A nested call finds it busy, and gets one for that call alone.
-class Call {
+class FrameLoan {
  public:
-  MXSHIM_INLINE Call() {
+  MXSHIM_INLINE FrameLoan() {
     const int key = frame_key.load(std::memory_order_acquire);
     frame_ = MXSHIM_RARELY(key < 0) ? nullptr : static_cast<Frame *>(pthread_getspecific(key));
     if (MXSHIM_RARELY(!frame_ || frame_->busy)) frame_ = create(/*keep=*/!frame_);
     frame_->busy = true;
   }
 
-  MXSHIM_INLINE ~Call() {
+  MXSHIM_INLINE ~FrameLoan() {
     frame_->busy = false;
     frame_->maps.trim();
     if (MXSHIM_RARELY(!frame_->kept)) destroy(frame_);

@@ -5,18 +5,23 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mxshim._fastcall import pack
+from mxshim import _fastcall
 from mxshim.abi import lib
 from mxshim.dtype import DataType
 from mxshim.faults import take_fault
 
-__all__ = ["Attrs", "merge", "pack", "refuse", "spell", "unpack"]
-
-# Each name and each value in UTF-8, with a NUL after it. C's `pack` makes these of keywords. It
-# spells numbers, strings and None by itself, and comes here for the rest.
+# Each name and each value in UTF-8, with a NUL after it.
 Attrs = bytes
 
 _TOO_LARGE = f"a call's attributes can take up to {lib.MXSHIM_MAX_ATTRS_SIZE >> 20} MiB in all"
+
+
+def pack(op_name: str, keywords: Mapping[str, Any], base: Attrs = b"") -> Attrs:
+    """Return `base` with a call's keywords, which add to its attributes or replace them.
+
+    C spells numbers, strings and None by itself, and calls the functions below for the rest.
+    """
+    return _fastcall.pack(op_name, base, **keywords)
 
 
 def unpack(attrs: Attrs) -> dict[str, str]:
@@ -25,16 +30,16 @@ def unpack(attrs: Attrs) -> dict[str, str]:
     return dict(zip(parts[::2], parts[1::2], strict=False))
 
 
-def merge(op_name: str, base: Attrs, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Return the attributes in `base`, then a call's keywords, then those inside its `attrs=`."""
-    keywords = dict(keywords)
+def merge(op_name: str, base: Attrs, keywords: dict[str, Any]) -> tuple[Any, Any]:
+    """Return the names and the values: those in `base`, the keywords, and those in `attrs=`."""
     if (extra := keywords.pop("attrs", None)) is None:
         extra = {}
     if not isinstance(extra, Mapping) or not all(isinstance(name, str) for name in extra):
         raise TypeError(f"{op_name}: attrs= must map names (str) to values")
     if twice := keywords.keys() & extra.keys():
         raise TypeError(f"{op_name}: attribute {min(twice)!r} is both a keyword and in attrs=")
-    return {**unpack(base), **keywords, **extra}
+    merged = {**unpack(base), **keywords, **extra}
+    return tuple(merged), tuple(merged.values())
 
 
 def refuse(op_name: str, name: str, text: str = "") -> NoReturn:

@@ -69,9 +69,30 @@ def test_random_nested_values_are_spelt_as_str_does(lib):
         assert echo(lib, value=each) == str(each)
 
 
+def test_floats_are_spelt_as_str_does(lib):
+    rng = np.random.default_rng(0)
+    scales = 10.0 ** rng.integers(-8, 20, 3000)
+    numbers = [*rng.uniform(-1, 1, 3000) * scales, *rng.integers(-999, 999, 3000) * scales]
+    edges = [1e-4, 1e15, 1e16, 2.0**53, np.inf, np.nan]
+    for number in map(float, [*numbers, *edges, *np.nextafter(edges, 0)]):
+        assert echo(lib, value=number) == str(number)
+
+
+def test_the_same_objects_under_other_names_are_other_attributes(lib):
+    one, two = "one", "two"
+    for _ in range(2):
+        for keywords, text in [
+            ({"value": one, "other": two}, one),
+            ({"other": one, "value": two}, two),
+            ({"value": two, "other": one}, two),
+        ]:
+            assert [echo(lib, **keywords) for _ in range(4)] == [text] * 4
+
+
 def test_a_changed_list_or_dict_is_seen(lib):
     sizes = [1, [2]]
     attrs = {"value": sizes}
+    assert [echo(lib, value=sizes) for _ in range(4)] == ["[1, [2]]"] * 4
     for _ in range(2):
         assert echo(lib, value=sizes) == echo(lib, attrs=attrs) == "[1, [2]]"
     sizes[1][0] = 2.0

@@ -45,5 +45,10 @@ def test_the_wheel_holds_headers_types_and_licence(clone):
     with zipfile.ZipFile(next(clone.glob("dist/*.whl"))) as wheel:
         names = wheel.namelist()
     headers = [f"mxshim/include/mxshim/{p.name}" for p in clone.glob("csrc/include/mxshim/*")]
-    assert headers and {*headers, "mxshim/py.typed", "mxshim/_fastcall.pyi"} <= set(names)
+    assert headers and {
+        *headers,
+        "mxshim/libmxshim.so",
+        "mxshim/py.typed",
+        "mxshim/_fastcall.pyi",
+    } <= set(names)
     assert any(name.endswith("licenses/LICENSE") for name in names)

@@ -106,7 +106,7 @@ enum {
   MXSHIM_WRONG_SHAPE,        /* index, shape: the one wanted */
   MXSHIM_WRONG_STORAGE,      /* index, got, wanted */
   MXSHIM_NOT_SPARSE_SHAPE,   /* index, shape; got: a storage that cannot have that shape */
-  MXSHIM_WRONG_ARGUMENT,     /* detail: which argument of a packed function, and how */
+  MXSHIM_WRONG_ARGUMENT,     /* detail: which, and how */
   MXSHIM_OTHER_STATE,        /* it belongs to another operator, or to other attributes */
   MXSHIM_STATE_DTYPE,        /* index, got, wanted */
   MXSHIM_STATE_SHAPE,        /* index, shape: the one that it was created for */

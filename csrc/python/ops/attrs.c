@@ -4,73 +4,100 @@
 
 #include <numpy/arrayscalars.h>
 
+size_t spell_float(double number, char *text);
+
 typedef struct {
   PyObject *op_name, *bytes;
   Py_ssize_t size;
 } Text;
 
-/* Gives false with no exception if the text has a NUL or is too long. */
+/* Gives false with no exception if the whole would be too long. `bytes` must have no NUL. */
+static bool append_bytes(Text *text, const char *bytes, Py_ssize_t size) {
+  const Py_ssize_t end = text->size + size + 1;
+  if (end > MXSHIM_MAX_ATTRS_SIZE) return false;
+  if (end > PyBytes_GET_SIZE(text->bytes) && _PyBytes_Resize(&text->bytes, 2 * end)) return false;
+  memcpy(PyBytes_AS_STRING(text->bytes) + text->size, bytes, size);
+  PyBytes_AS_STRING(text->bytes)[end - 1] = 0;
+  text->size = end;
+  return true;
+}
+
+/* Gives false with no exception if the string has a NUL, too. */
 static bool append(Text *text, PyObject *string) {
   const bool ascii = PyUnicode_IS_COMPACT_ASCII(string);
   PyObject *encoded = ascii ? NULL : PyUnicode_AsEncodedString(string, "utf-8", "surrogateescape");
   if (!ascii && !encoded) return false;
   const char *bytes = ascii ? PyUnicode_DATA(string) : PyBytes_AS_STRING(encoded);
-  const Py_ssize_t size = 1 + (ascii ? PyUnicode_GET_LENGTH(string) : PyBytes_GET_SIZE(encoded));
-  const Py_ssize_t end = text->size + size;
-  const bool ok = end <= MXSHIM_MAX_ATTRS_SIZE && !memchr(bytes, 0, size - 1) &&
-                  (end <= PyBytes_GET_SIZE(text->bytes) || !_PyBytes_Resize(&text->bytes, 2 * end));
-  if (ok) memcpy(PyBytes_AS_STRING(text->bytes) + text->size, bytes, size), text->size = end;
+  const Py_ssize_t size = ascii ? PyUnicode_GET_LENGTH(string) : PyBytes_GET_SIZE(encoded);
+  const bool ok = !memchr(bytes, 0, size) && append_bytes(text, bytes, size);
   Py_XDECREF(encoded);
   return ok;
 }
 
+/* A plain value never changes, and is spelt as `str` spells it. */
 static bool is_plain(PyObject *value) {
   return PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyUnicode_CheckExact(value) ||
          PyBool_Check(value) || value == Py_None;
 }
 
+static PyObject *spell(PyObject *value, Py_ssize_t room) {
+  if (is_plain(value)) return PyObject_Str(value);
+  return PyObject_CallFunction(hooks.spell, "On", value, room);
+}
+
 static bool append_attribute(Text *text, PyObject *name, PyObject *value) {
-  PyObject *spelt = is_plain(value) ? PyObject_Str(value)
-                                    : PyObject_CallFunction(hooks.spell, "On", value,
-                                                            MXSHIM_MAX_ATTRS_SIZE - text->size);
-  const bool ok = spelt && append(text, name) && append(text, spelt);
+  char digits[32];
+  const size_t size = PyFloat_CheckExact(value) ? spell_float(PyFloat_AS_DOUBLE(value), digits) : 0;
+  PyObject *spelt = size ? NULL : spell(value, MXSHIM_MAX_ATTRS_SIZE - text->size);
+  const bool ok = (size || spelt) && append(text, name) &&
+                  (size ? append_bytes(text, digits, size) : append(text, spelt));
   if (!ok) {
     if (PyErr_Occurred()) exception_record_current();
     else mxshim_fault_clear();
-    succeeded(PyObject_CallFunctionObjArgs(hooks.refuse_attribute, text->op_name, name, spelt, NULL));
+    PyObject *refuse = hooks.refuse_attribute;
+    succeeded(PyObject_CallFunctionObjArgs(refuse, text->op_name, name, spelt, NULL));
     mxshim_fault_clear();
   }
   Py_XDECREF(spelt);
   return ok;
 }
 
-/* The keywords add to the attributes in `base`, or replace them. */
-static PyObject *pack(PyObject *op_name, PyObject *base, PyObject *keywords) {
-  static PyObject *attrs_keyword;
-  const int nested = intern(&attrs_keyword, "attrs") ? PyDict_Contains(keywords, attrs_keyword) : -1;
-  if (nested < 0) return NULL;
-  PyObject *merged = nested || PyBytes_GET_SIZE(base)
-                         ? PyObject_CallFunctionObjArgs(hooks.merge, op_name, base, keywords, NULL)
-                         : Py_NewRef(keywords);
-  if (!merged) return NULL;
-  Text text = {op_name, PyBytes_FromStringAndSize(NULL, 64), 0};
+static PyObject *pack_flat(PyObject *op_name, PyObject *names, PyObject *const *values,
+                           Py_ssize_t skip) {
+  Text text = {op_name, PyBytes_FromStringAndSize(NULL, 32), 0};
   bool ok = text.bytes;
-  PyObject *name, *value;
-  for (Py_ssize_t position = 0; ok && PyDict_Next(merged, &position, &name, &value);) {
-    ok = (PyUnicode_Check(name) || PyErr_BadArgument()) && append_attribute(&text, name, value);
+  for (Py_ssize_t i = 0; ok && i < PyTuple_GET_SIZE(names); i++) {
+    ok = i == skip || append_attribute(&text, PyTuple_GET_ITEM(names, i), values[i]);
   }
-  Py_DECREF(merged);
   if (!ok || _PyBytes_Resize(&text.bytes, text.size)) Py_CLEAR(text.bytes);
   return text.bytes;
 }
 
-/* pack(op_name, keywords, base=b"") */
-PyObject *attrs_pack(PyObject *Py_UNUSED(module), PyObject *args) {
-  PyObject *op_name, *keywords, *base = NULL, *none = PyBytes_FromString("");
-  const bool ok = none && PyArg_ParseTuple(args, "UO!|S", &op_name, &PyDict_Type, &keywords, &base);
-  PyObject *attrs = ok ? pack(op_name, base ?: none, keywords) : NULL;
-  Py_XDECREF(none);
+/* The keywords add to the attributes in `base`, or replace them. Python flattens those with any
+ * that are inside `attrs=`. */
+static PyObject *pack(PyObject *op_name, PyObject *base, PyObject *keywords,
+                      PyObject *const *values, Py_ssize_t skip) {
+  if (!PyBytes_GET_SIZE(base) && find_keyword(keywords, "attrs") < 0) {
+    return pack_flat(op_name, keywords, values, skip);
+  }
+  PyObject *named = dict_of(keywords, values), *flat = NULL, *attrs = NULL;
+  if (named && (skip < 0 || !PyDict_DelItem(named, PyTuple_GET_ITEM(keywords, skip)))) {
+    flat = PyObject_CallFunctionObjArgs(hooks.merge, op_name, base, named, NULL);
+  }
+  PyObject *names, *items;
+  if (flat && PyArg_ParseTuple(flat, "O!O!", &PyTuple_Type, &names, &PyTuple_Type, &items)) {
+    attrs = pack_flat(op_name, names, PySequence_Fast_ITEMS(items), -1);
+  }
+  Py_XDECREF(named);
+  Py_XDECREF(flat);
   return attrs;
+}
+
+/* pack(op_name, base, /, **keywords) */
+PyObject *attrs_pack(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,
+                     PyObject *keywords) {
+  if (count != 2 || !PyBytes_Check(args[1])) return PyErr_BadArgument(), NULL;
+  return keywords ? pack(args[0], args[1], keywords, args + 2, -1) : Py_NewRef(args[1]);
 }
 
 /* Keywords with equal words are spelt alike. Writing the words runs no Python code, and gives NULL
@@ -141,8 +168,39 @@ static uint64_t *put_other(uint64_t *words, const uint64_t *end, PyObject *value
   return PyTypeNum_ISNUMBER(number) ? put_pair(words, end, DTYPE, number) : NULL;
 }
 
-PyObject *attrs_for(LoadedOp *op, PyObject *base, PyObject *keywords, PyObject *const *values,
-                    Py_ssize_t skip) {
+/* A loop passes the very same objects each time, so an operator holds the latest that it has seen
+ * twice running: a tuple of these three and then the values, if those are all plain. */
+enum { LATEST_ATTRS, LATEST_BASE, LATEST_NAMES, LATEST_VALUES };
+
+static bool hold_latest(LoadedOp *op, PyObject *attrs, PyObject *base, PyObject *keywords,
+                        PyObject *const *values, Py_ssize_t skip) {
+  const Py_ssize_t count = PyTuple_GET_SIZE(keywords);
+  for (Py_ssize_t i = 0; i < count; i++) {
+    if (i != skip && !is_plain(values[i])) return true;
+  }
+  PyObject *latest = PyTuple_New(LATEST_VALUES + count), *const head[] = {attrs, base, keywords};
+  for (Py_ssize_t i = -LATEST_VALUES; latest && i < count; i++) {
+    PyObject *item = i < 0 ? head[LATEST_VALUES + i] : i == skip ? Py_None : values[i];
+    PyTuple_SET_ITEM(latest, LATEST_VALUES + i, Py_NewRef(item));
+  }
+  Py_XSETREF(op->latest_keywords, latest);
+  return latest != NULL;
+}
+
+static bool are_latest(PyObject *latest, PyObject *base, PyObject *keywords,
+                       PyObject *const *values, Py_ssize_t skip) {
+  const Py_ssize_t count = PyTuple_GET_SIZE(keywords);
+  PyObject *names = PyTuple_GET_ITEM(latest, LATEST_NAMES);
+  bool same = PyTuple_GET_ITEM(latest, LATEST_BASE) == base && PyTuple_GET_SIZE(names) == count;
+  for (Py_ssize_t i = 0; same && i < count; i++) {
+    same = PyTuple_GET_ITEM(names, i) == PyTuple_GET_ITEM(keywords, i) &&
+           (PyTuple_GET_ITEM(latest, LATEST_VALUES + i) == values[i] || i == skip);
+  }
+  return same;
+}
+
+NOINLINE static PyObject *look_up(LoadedOp *op, PyObject *base, PyObject *keywords,
+                                  PyObject *const *values, Py_ssize_t skip) {
   uint64_t words[MOST_WORDS], *end = words + MOST_WORDS;
   uint64_t *next = put_sized(words, end, BASE, PyBytes_AS_STRING(base), PyBytes_GET_SIZE(base));
   for (Py_ssize_t i = 0; next && i < PyTuple_GET_SIZE(keywords); i++) {
@@ -151,15 +209,21 @@ PyObject *attrs_for(LoadedOp *op, PyObject *base, PyObject *keywords, PyObject *
   }
   Key key = {words, next ? next - words : 0, 0};
   PyObject *attrs = next ? table_get(&op->spellings, &key) : NULL;
-  if (attrs) return attrs;
+  const bool repeats = attrs && op->latest && op->latest->attrs == attrs;
+  if (repeats && !hold_latest(op, attrs, base, keywords, values, skip)) Py_CLEAR(attrs);
+  if (attrs || repeats) return attrs;
 
-  PyObject *named = dict_of(keywords, values);
-  if (named && (skip < 0 || !PyDict_DelItem(named, PyTuple_GET_ITEM(keywords, skip)))) {
-    attrs = pack(PyTuple_GET_ITEM(op->registration, 0), base, named);
-  }
-  Py_XDECREF(named);
+  attrs = pack(PyTuple_GET_ITEM(op->registration, 0), base, keywords, values, skip);
   if (attrs && next && !table_put(&op->spellings, &key, attrs, PyBytes_GET_SIZE(attrs))) {
     Py_CLEAR(attrs);
   }
   return attrs;
+}
+
+PyObject *attrs_for(LoadedOp *op, PyObject *base, PyObject *keywords, PyObject *const *values,
+                    Py_ssize_t skip) {
+  PyObject *latest = op->latest_keywords;
+  return latest && are_latest(latest, base, keywords, values, skip)
+             ? Py_NewRef(PyTuple_GET_ITEM(latest, LATEST_ATTRS))
+             : look_up(op, base, keywords, values, skip);
 }

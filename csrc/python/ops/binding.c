@@ -2,9 +2,6 @@
  * callable operator, state and wrapper, and each call of one starts here. */
 #include "python/ops/ops.h"
 
-/* The budgets of an operator's two tables. */
-enum { PLANS_BYTES = 2 << 20, SPELLINGS_BYTES = 64 << 10 };
-
 typedef struct {
   PyObject_HEAD
   vectorcallfunc vectorcall;
@@ -18,16 +15,8 @@ typedef struct {
   PyObject *observers;
 } Binding;
 
-static Py_ssize_t find_out(PyObject *keywords) {
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keywords); i++) {
-    PyObject *name = PyTuple_GET_ITEM(keywords, i);
-    if (PyUnicode_GET_LENGTH(name) == 3 && !PyUnicode_CompareWithASCIIString(name, "out")) return i;
-  }
-  return -1;
-}
-
 /* Gives what keeps the arrays of out= alive, as another thread could change a list. */
-static PyObject *read_out(Call *call, PyObject *out) {
+NOINLINE static PyObject *read_out(Call *call, PyObject *out) {
   const bool several = PyTuple_Check(out) || PyList_Check(out);
   PyObject *held = several ? PySequence_Tuple(out) : Py_NewRef(out);
   call->has_out = true;
@@ -52,15 +41,15 @@ static PyObject *plan_and_replay(Call *call, LoadedOp *op) {
 }
 
 /* `_detour(inputs, keywords, are_plain)` */
-static PyObject *detour(Binding *self, bool are_plain, PyObject *const *args, Py_ssize_t count,
-                        PyObject *keywords) {
+NOINLINE static PyObject *detour(Binding *self, bool are_plain, PyObject *const *args,
+                                 Py_ssize_t count, PyObject *keywords) {
   PyObject *flag = are_plain ? Py_True : Py_False;
   return call_with_arguments((PyObject *)self, "_detour", flag, args, count, keywords);
 }
 
 static inline PyObject *call_binding(Binding *self, int keep, enum Need need, PyObject *const *args,
                                      Py_ssize_t count, PyObject *keywords) {
-  const Py_ssize_t out = keywords ? find_out(keywords) : -1;
+  const Py_ssize_t out = keywords ? find_keyword(keywords, "out") : -1;
   const bool has_attributes = keywords && PyTuple_GET_SIZE(keywords) > (out >= 0);
   if ((has_attributes && self->state) || (out >= 0 && need == NEEDS_PLAIN)) {
     return detour(self, false, args, count, keywords);
@@ -153,63 +142,4 @@ PyTypeObject BindingType = {
     .tp_methods = (PyMethodDef[]){{"_run", FASTCALL(binding_run) | METH_KEYWORDS, NULL}, {0}},
     .tp_members = (PyMemberDef[]){MEMBER(op, 0), MEMBER(attrs, READONLY), MEMBER(state, READONLY),
                                   MEMBER(creator, READONLY), {0}},
-};
-
-/* plan(attrs, inputs, gpu=ANY_DEVICE): the inputs may be TensorSpecs, or None to ask for the arity
- * alone. A given `gpu` takes the place of theirs, and gives a plan that is only for reading. */
-static PyObject *loaded_op_plan(PyObject *object, PyObject *args) {
-  LoadedOp *self = (LoadedOp *)object;
-  PyObject *attrs, *inputs;
-  int gpu = MXSHIM_ANY_DEVICE;
-  if (!PyArg_ParseTuple(args, "SO|i", &attrs, &inputs, &gpu)) return NULL;
-  if (inputs != Py_None && !PyTuple_Check(inputs)) return PyErr_BadArgument(), NULL;
-  Call call;
-  call_start(&call, self->registration, attrs);
-  call.num_inputs = inputs == Py_None ? -1 : PyTuple_GET_SIZE(inputs);
-  Plan *plan = NULL;
-  if (inputs == Py_None || call_read(&call, PySequence_Fast_ITEMS(inputs), call.num_inputs, NEEDS_SPEC)) {
-    if (gpu != MXSHIM_ANY_DEVICE) call.gpu = gpu, call.adapter = NULL;
-    plan = plan_for(self, &call);
-  }
-  call_end(&call);
-  return (PyObject *)plan;
-}
-
-/* LoadedOp(registration, address of its MXShimOp, thread_safe, zero_outputs, alignment) */
-static PyObject *loaded_op_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-  PyObject *registration;
-  unsigned long long address;
-  int thread_safe, zero_outputs;
-  Py_ssize_t alignment;
-  if (!PyArg_ParseTuple(args, "O!Kppn", &PyTuple_Type, &registration, &address, &thread_safe,
-                        &zero_outputs, &alignment)) {
-    return NULL;
-  }
-  LoadedOp *self = (LoadedOp *)type->tp_alloc(type, 0);
-  if (!self) return NULL;
-  self->native = (const MXShimOp *)address;
-  self->options = (MXShimOptions){thread_safe, !zero_outputs, alignment};
-  self->registration = Py_NewRef(registration);
-  self->plans.budget = PLANS_BYTES, self->spellings.budget = SPELLINGS_BYTES;
-  return (PyObject *)self;
-}
-
-static void loaded_op_dealloc(PyObject *object) {
-  LoadedOp *self = (LoadedOp *)object;
-  table_clear(&self->plans);
-  table_clear(&self->spellings);
-  Py_DECREF(self->registration);
-  Py_TYPE(self)->tp_free(self);
-}
-
-PyTypeObject LoadedOpType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "mxshim._fastcall.LoadedOp",
-    .tp_basicsize = sizeof(LoadedOp),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .tp_new = loaded_op_new,
-    .tp_dealloc = loaded_op_dealloc,
-    .tp_methods = (PyMethodDef[]){{"plan", loaded_op_plan, METH_VARARGS, NULL}, {0}},
-    .tp_members = (PyMemberDef[]){
-        {"registration", T_OBJECT, offsetof(LoadedOp, registration), READONLY, NULL}, {0}},
 };

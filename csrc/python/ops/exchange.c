@@ -27,7 +27,8 @@ static const DLDataType dl_types[MXSHIM_NUM_DTYPES] = {
 PyObject *exchange_use(PyObject *object, PyObject *types) {
   Adapter *self = (Adapter *)object;
   if (!PyTuple_Check(types) || !PyTuple_GET_SIZE(types)) return PyErr_BadArgument(), NULL;
-  PyObject *capsule = PyObject_GetAttrString(PyTuple_GET_ITEM(types, 0), "__dlpack_c_exchange_api__");
+  PyObject *capsule =
+      PyObject_GetAttrString(PyTuple_GET_ITEM(types, 0), "__dlpack_c_exchange_api__");
   const struct ExchangeTable *table =
       capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
   Py_XDECREF(capsule);
@@ -51,7 +52,8 @@ bool exchange_read(Operand *operand) {
   if (!is_plain(operand->adapter, operand->value)) return false;
   if (operand->adapter->table->describe(operand->value, &tensor)) return PyErr_Clear(), false;
   int dtype = 0;
-  while (dtype < MXSHIM_NUM_DTYPES && memcmp(dl_types + dtype, &tensor.dtype, sizeof tensor.dtype)) {
+  while (dtype < MXSHIM_NUM_DTYPES &&
+         memcmp(dl_types + dtype, &tensor.dtype, sizeof tensor.dtype)) {
     dtype++;
   }
   const int device = tensor.device.device_type;
@@ -65,7 +67,6 @@ bool exchange_read(Operand *operand) {
   for (int axis = tensor.ndim; axis--; elements *= tensor.shape[axis]) {
     contiguous &= !tensor.strides || tensor.shape[axis] == 1 || tensor.strides[axis] == elements;
   }
-  operand->size = elements * mxshim_item_size(dtype);
   operand->flags = contiguous ? CONTIGUOUS : 0;
   return true;
 }

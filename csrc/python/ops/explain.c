@@ -15,7 +15,8 @@ static PyObject *or_none(const void *object) { return object ? (PyObject *)objec
 
 /* The fields of mxshim.host.messages.Operand. */
 static PyObject *describe(const Operand *operand) {
-  PyArray_Descr *dtype = operand->layout ? PyArray_DESCR(operand->layout) : dtypes[operand->spec.dtype];
+  PyArray_Descr *dtype =
+      operand->layout ? PyArray_DESCR(operand->layout) : dtypes[operand->spec.dtype];
   PyObject *shape = shape_tuple(operand->spec);
   return !shape ? NULL
                 : Py_BuildValue("NOiOO", shape, dtype, operand->gpu, or_none(operand->adapter),

@@ -62,20 +62,22 @@ static PyObject *current_stream(Plan *plan, void **stream) {
 
 static int zero(MXShimRun *run, void *data, size_t size) {
   Call *call = (Call *)run;
-  return call->driver_error = launcher_of(call)->driver.memset((uintptr_t)data, 0, size, run->stream);
+  return call->driver_error =
+             launcher_of(call)->driver.memset((uintptr_t)data, 0, size, run->stream);
 }
 
 /* This comes before the device is entered, as PyTorch has its own idea of which one is current. */
-PyObject *launch_allocate(Call *call, int output, void **data) {
+NOINLINE PyObject *launch_allocate(Call *call, int output, void **data) {
   PyObject *allocator = PyTuple_GET_ITEM(launcher_of(call)->allocators, output);
   return with_address(call, PyObject_CallNoArgs(allocator), data);
 }
 
-bool launch_enter(Call *call) {
+NOINLINE bool launch_enter(Call *call) {
   const Driver *driver = &launcher_of(call)->driver;
   const int error = driver->push(driver->context);
   if (error) return fail(call->plan, "_driver_failed", error);
   call->run.zero = zero;
+  call->blocks = call->begun = NULL, call->driver_error = 0;
   const bool ok = (call->stream = current_stream(call->plan, &call->run.stream)) &&
                   (call->blocks = PyList_New(0)) &&
                   take_address(PyObject_GetAttr(call->stream, rng_name), &call->run.gpu_rng);
@@ -84,16 +86,16 @@ bool launch_enter(Call *call) {
 }
 
 /* A copy that is kept for a backward has its own memory. Any other borrows from the stream. */
-PyObject *launch_allocate_like(Call *call, PyObject *array, void **data) {
+NOINLINE PyObject *launch_allocate_like(Call *call, PyObject *array, void **data) {
   PyObject *launcher = call->plan->launcher;
   return with_address(call,
                       call->keep ? PyObject_CallMethod(launcher, "_empty_like", "(O)", array)
-                                 : PyObject_CallMethod(launcher, "_borrow_like", "OOO", call->stream,
-                                                       call->blocks, array),
+                                 : PyObject_CallMethod(launcher, "_borrow_like", "OOO",
+                                                       call->stream, call->blocks, array),
                       data);
 }
 
-PyObject *launch_workspace(Call *call, int size) {
+NOINLINE PyObject *launch_workspace(Call *call, int size) {
   PyObject *number = PyLong_FromLong(size);
   PyObject *const args[] = {call->plan->launcher, (PyObject *)call->plan, call->stream,
                             call->blocks, number};
@@ -103,7 +105,7 @@ PyObject *launch_workspace(Call *call, int size) {
 }
 
 /* Orders this launch after the state's last one, and gives the state's Owner. */
-bool launch_begin(Call *call, PyObject **owner) {
+NOINLINE bool launch_begin(Call *call, PyObject **owner) {
   if (!call->plan->native->op->is_stateful) return true;
   PyObject *const args[] = {call->plan->launcher, (PyObject *)call->plan, call->stream,
                             call->state ?: Py_None};
@@ -112,7 +114,7 @@ bool launch_begin(Call *call, PyObject **owner) {
   return true;
 }
 
-bool launch_check(Call *call, int status) {
+NOINLINE bool launch_check(Call *call, int status) {
   const Launcher *self = launcher_of(call);
   /* A launch that CUDA refused leaves its error only here, where it must not stay. */
   const int error = self->last_error ? self->last_error() : 0;
@@ -123,10 +125,11 @@ bool launch_check(Call *call, int status) {
   return status || !error || fail(call->plan, "_kernel_failed", error);
 }
 
-bool launch_leave(Call *call) {
+NOINLINE bool launch_leave(Call *call) {
   const Launcher *self = launcher_of(call);
   bool ok = true;
-  if (call->blocks && (call->begun || PyList_GET_SIZE(call->blocks) || PyDict_GET_SIZE(self->busy))) {
+  if (call->blocks &&
+      (call->begun || PyList_GET_SIZE(call->blocks) || PyDict_GET_SIZE(self->busy))) {
     PyObject *state = call->begun ? PyTuple_GET_ITEM(call->begun, 0) : Py_None;
     ok = call_finally(self->end, (PyObject *[]){call->stream, call->blocks, state}, 3);
   }

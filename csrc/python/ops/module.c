@@ -26,9 +26,10 @@ bool add_ops(PyObject *module) {
       {"set_hooks", (PyCFunction)(void (*)(void))set_hooks, METH_VARARGS | METH_KEYWORDS,
        "Take the functions that Python has for C."},
       {"adapter_for", find_adapter, METH_O, "Give the adapter for an object's type."},
-      {"pack", attrs_pack, METH_VARARGS, "Spell keywords as a library's attributes."},
+      {"pack", FASTCALL(attrs_pack) | METH_KEYWORDS, "Spell keywords as a library's attributes."},
       {"fingerprint", FASTCALL(fingerprint), "Hash the bytes of contiguous arrays."},
-      {"index_faults", index_faults, METH_VARARGS, "Give flags for what is amiss in sparse indices."},
+      {"index_faults", index_faults, METH_VARARGS,
+       "Give flags for what is amiss in sparse indices."},
       {"serve", serve, METH_VARARGS, "Take the makers of methods, and give the runner's address."},
       {0},
   };

@@ -1,5 +1,5 @@
-/* Reading what a caller gave as operands. C reads NumPy's arrays, and the plain tensors of a library
- * that has DLPack's exchange table. Anything else goes to its adapter's Python methods. */
+/* Reading what a caller gave as operands. C reads NumPy's arrays, and the plain tensors of a
+ * library that has DLPack's exchange table. Anything else goes to its adapter's Python methods. */
 #include "python/ops/ops.h"
 
 static inline int dtype_code(int type_number) {
@@ -12,12 +12,11 @@ static inline int dtype_code(int type_number) {
 }
 
 static inline void read_array(Operand *operand, PyArrayObject *array) {
-  const int ndim = PyArray_NDIM(array), dtype = dtype_code(PyArray_TYPE(array));
-  operand->spec = (MXShimSpec){PyArray_DIMS(array), ndim, dtype};
+  operand->spec.shape = PyArray_DIMS(array);
+  operand->spec.ndim = PyArray_NDIM(array);
+  operand->spec.dtype = dtype_code(PyArray_TYPE(array));
   operand->data = PyArray_DATA(array);
   operand->layout = array;
-  operand->size = dtype < 0 ? 0 : mxshim_item_size(dtype);
-  for (int axis = 0; axis < ndim; axis++) operand->size *= PyArray_DIM(array, axis);
   operand->flags = (PyArray_ISCARRAY_RO(array) ? CONTIGUOUS : 0) |
                    (PyArray_ISWRITEABLE(array) ? 0 : READ_ONLY);
 }
@@ -67,10 +66,12 @@ static bool read_in_python(Operand *operand, enum Need need) {
   return true;
 }
 
-static enum Read read_other(Call *call, Operand *operand, enum Need need) {
+NOINLINE static enum Read read_other(Call *call, Operand *operand, enum Need need) {
   const int index = operand - call->operands;
+  operand->spec = (MXShimSpec){0}; /* A message may describe an operand that could not be read. */
   const bool like_last = index && Py_IS_TYPE(operand->value, Py_TYPE(operand[-1].value));
-  Adapter *adapter = operand->adapter = like_last ? operand[-1].adapter : adapter_for(operand->value);
+  Adapter *adapter = operand->adapter =
+      like_last ? operand[-1].adapter : adapter_for(operand->value);
   if (!adapter) return READ_FAILED;
   if (adapter->adopt && call->adapter && call->adapter != adapter) {
     if (need == NEEDS_PLAIN) return READ_UNUSUAL;
@@ -92,22 +93,25 @@ static bool refuse_devices(const Call *call, int index) {
 
 /* With NEEDS_PLAIN the result is the worst that any value gave, and only READ_DONE reads them. */
 enum Read call_read(Call *call, PyObject *const *values, Py_ssize_t count, enum Need need) {
-  if (!call_reserve(call, call->count + count)) return READ_FAILED;
+  const int first = call->count;
+  if (first + count > call->capacity && !call_reserve(call, first + count)) return READ_FAILED;
+  Operand *operand = call->operands + first;
   enum Read worst = READ_DONE;
-  for (Py_ssize_t i = 0; i < count; i++) {
-    Operand *operand = call->operands + call->count++;
-    *operand = (Operand){.value = values[i], .owner = values[i], .gpu = MXSHIM_ON_CPU};
-    if (PyArray_CheckExact(values[i]) && need != NEEDS_PLAIN) {
-      read_array(operand, (PyArrayObject *)values[i]);
+  for (Py_ssize_t i = 0; i < count; i++, operand++) {
+    PyObject *value = values[i];
+    int gpu = MXSHIM_ON_CPU;
+    operand_start(operand, value, gpu);
+    call->count = first + i + 1;
+    if (PyArray_CheckExact(value) && need != NEEDS_PLAIN) {
+      read_array(operand, (PyArrayObject *)value);
     } else {
       const enum Read read = read_other(call, operand, need);
       if (read == READ_FAILED || read == READ_UNUSUAL) return read;
       worst = Py_MAX(worst, read);
+      if ((gpu = operand->gpu) == MXSHIM_ANY_DEVICE) continue;
     }
-    if (call->gpu == MXSHIM_ANY_DEVICE) call->gpu = operand->gpu;
-    if (operand->gpu != call->gpu && operand->gpu != MXSHIM_ANY_DEVICE) {
-      return refuse_devices(call, call->count - 1);
-    }
+    if (call->gpu != gpu && call->gpu != MXSHIM_ANY_DEVICE) return refuse_devices(call, first + i);
+    call->gpu = gpu;
   }
   if (call->has_sparse && call->adapter) return refuse(call, MXSHIM_SPARSE_WITH_FOREIGN, 0, 0);
   return worst;
@@ -124,11 +128,14 @@ bool call_reserve(Call *call, Py_ssize_t count) {
 }
 
 void call_end(Call *call) {
-  for (int i = 0; i < call->count; i++) {
-    Py_XDECREF(call->operands[i].held);
-    Py_XDECREF(call->operands[i].copy);
+  for (const Operand *operand = call->operands, *end = operand + call->count; operand < end;
+       operand++) {
+    Py_XDECREF(operand->held);
+    Py_XDECREF(operand->copy);
   }
   if (call->operands != call->on_stack) PyMem_Free(call->operands);
+  if (call->run.sparse) PyMem_Free(call->run.sparse);
+  Py_XDECREF(call->sparse_outputs);
 }
 
 /* The window owns nothing, and may be on a GPU's memory. */

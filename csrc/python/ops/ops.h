@@ -37,7 +37,6 @@ typedef struct {
   int storage, gpu;
   unsigned flags;
   void *data;
-  size_t size;             /* of the data, in bytes */
   PyObject *value;         /* what the caller gave, or NULL for a new output */
   PyObject *owner;         /* the array or tensor that holds the memory */
   PyArrayObject *layout;   /* a NumPy array at the same address, or else NULL and: */
@@ -56,6 +55,7 @@ typedef struct Plan {
   struct Plan *backward;      /* the latest, or NULL */
   PyObject *launcher;         /* on a GPU */
   PyObject *inputs, *outputs; /* as Python's specs, once they have been asked for */
+  bool is_python;
   bool leaks_unannounced;     /* its library cannot destroy states, and no warning has said so */
 } Plan;
 
@@ -67,6 +67,8 @@ typedef struct {
   PyObject *registration;
   Table spellings; /* from keywords to attributes, as bytes */
   Table plans;     /* from attributes and an operand signature to a Plan */
+  PyObject *latest_keywords; /* see attrs.c */
+  Plan *latest;    /* of those for dense tensors on the CPU, or NULL */
 } LoadedOp;
 
 enum { OPERANDS_ON_STACK = 8 };
@@ -94,10 +96,30 @@ typedef struct {
 } Call;
 
 static inline void call_start(Call *call, PyObject *registration, PyObject *attrs) {
-  memset(call, 0, offsetof(Call, on_stack));
+  /* One initializer for it all would compile to `rep stos`, a tenth of a small call. */
+  call->run = (MXShimRun){0};
+  call->plan = call->creator = NULL;
+  call->state = call->workspace = call->sparse_outputs = call->type = NULL;
+  call->keep = call->num_inputs = call->count = 0;
+  call->has_out = call->is_backward = call->has_sparse = false;
+  call->adapter = NULL;
   call->registration = registration, call->attrs = attrs;
   call->operands = call->on_stack, call->capacity = OPERANDS_ON_STACK;
   call->gpu = MXSHIM_ANY_DEVICE;
+}
+
+static inline void operand_start(Operand *operand, PyObject *value, int gpu) {
+  operand->value = operand->owner = value;
+  operand->storage = MXSHIM_DENSE, operand->gpu = gpu;
+  operand->layout = NULL, operand->strides = NULL, operand->adapter = NULL;
+  operand->held = operand->copy = NULL;
+}
+
+static inline PyObject *allocate_numpy(MXShimSpec spec, size_t alignment, bool *zeroed,
+                                       void **data) {
+  PyObject *array = array_new(dtypes[spec.dtype], spec.ndim, spec.shape, alignment, zeroed);
+  if (array) *data = PyArray_DATA((PyArrayObject *)array);
+  return array;
 }
 
 /* operand.c */
@@ -122,17 +144,30 @@ PyObject *exchange_new(const Adapter *adapter, MXShimSpec spec, size_t size, siz
 /* attrs.c. `values` are those of `keywords`, of which the one at `skip` is no attribute. */
 PyObject *attrs_for(LoadedOp *op, PyObject *base, PyObject *keywords, PyObject *const *values,
                     Py_ssize_t skip);
-PyObject *attrs_pack(PyObject *module, PyObject *args);
+PyObject *attrs_pack(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 
-/* plan.c. A call whose `num_inputs` is -1 asks for the operator's arity alone. */
+static inline Py_ssize_t find_keyword(PyObject *keywords, const char *wanted) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keywords); i++) {
+    PyObject *name = PyTuple_GET_ITEM(keywords, i);
+    const bool may_be =
+        (size_t)PyUnicode_GET_LENGTH(name) == strlen(wanted) && PyUnicode_IS_ASCII(name);
+    if (may_be && !memcmp(PyUnicode_DATA(name), wanted, strlen(wanted))) return i;
+  }
+  return -1;
+}
+
+/* loaded_op.c. A call whose `num_inputs` is -1 asks for the operator's arity alone. */
 Plan *plan_for(LoadedOp *op, Call *call);
+
+/* plan.c */
+Plan *plan_wrap(MXShimPlan *native, const Call *call); /* takes over `native` */
 PyObject *plan_new_state(PyObject *plan, PyObject *any_shape);
 bool plan_announce_leak(Plan *plan);
 
 /* explain.c. Each has Python raise the exception for a fault, and gives false. */
-bool explain(const Call *call);
-bool refuse(const Call *call, int status, int index, int64_t got);
-bool refuse_with_exception(const Call *call, int status, int index);
+MXSHIM_COLD bool explain(const Call *call);
+MXSHIM_COLD bool refuse(const Call *call, int status, int index, int64_t got);
+MXSHIM_COLD bool refuse_with_exception(const Call *call, int status, int index);
 PyObject *shape_tuple(MXShimSpec spec);
 
 /* staging.c: copies for the operands that a kernel cannot use where they lie. */
@@ -158,6 +193,7 @@ bool launch_begin(Call *call, PyObject **owner);
 bool launch_check(Call *call, int status);
 bool launch_leave(Call *call);
 
+/* serve.c, sparse.c and fingerprint.c */
 PyObject *serve(PyObject *module, PyObject *args);
 PyObject *index_faults(PyObject *module, PyObject *args);
 PyObject *fingerprint(PyObject *module, PyObject *const *arrays, Py_ssize_t count);

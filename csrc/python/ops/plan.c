@@ -1,13 +1,13 @@
-/* A plan as a Python object: finding the one for a call, and running one that is already known. */
+/* A plan as a Python object: its backward, its states, and running it on given arrays. */
 #include "python/ops/ops.h"
 
-/* Takes over `native`. */
-static Plan *plan_wrap(MXShimPlan *native, const Call *call) {
+Plan *plan_wrap(MXShimPlan *native, const Call *call) {
   Plan *self = PyObject_New(Plan, &PlanType);
   if (!self) return mxshim_plan_free(native), NULL;
   const MXShimOp *op = native->op;
   *self = (Plan){self->ob_base, native, Py_NewRef(call->registration), Py_NewRef(call->attrs),
-                 .leaks_unannounced = op->is_stateful && !op->library->entries._opCallDestroyOpState};
+                 .is_python = op->library->is_python};
+  self->leaks_unannounced = op->is_stateful && !op->library->entries._opCallDestroyOpState;
   if (native->gpu >= 0 && call->adapter) {
     self->launcher = PyObject_CallFunctionObjArgs(hooks.launcher, self, call->adapter, NULL);
     if (!self->launcher) Py_CLEAR(self);
@@ -25,50 +25,6 @@ static void plan_dealloc(PyObject *object) {
   Py_XDECREF(self->inputs);
   Py_XDECREF(self->outputs);
   PyObject_Free(self);
-}
-
-static Plan *infer(const LoadedOp *op, const Call *call) {
-  const int count = Py_MAX(call->num_inputs, 0);
-  SCRATCH(MXShimSpec, specs, count);
-  SCRATCH(int, storage, count);
-  if (!specs || !storage) return NULL;
-  for (int i = 0; i < count; i++) {
-    specs[i] = call->operands[i].spec, storage[i] = call->operands[i].storage;
-  }
-  const MXShimQuery query = {op->native, op->options, PyBytes_AS_STRING(call->attrs),
-                             PyBytes_GET_SIZE(call->attrs), call->gpu,
-                             call->num_inputs < 0 ? NULL : specs, storage, count};
-  MXShimPlan *native;
-  int status;
-  Py_BEGIN_ALLOW_THREADS
-  status = mxshim_plan_forward(&query, &native);
-  Py_END_ALLOW_THREADS
-  return status ? (explain(call), NULL) : plan_wrap(native, call);
-}
-
-Plan *plan_for(LoadedOp *op, Call *call) {
-  if (call->gpu == MXSHIM_ANY_DEVICE) call->gpu = MXSHIM_ON_CPU;
-  const size_t attrs_size = PyBytes_GET_SIZE(call->attrs);
-  size_t length = words_for(attrs_size) + 2;
-  for (int i = 0; i < call->num_inputs; i++) length += 1 + call->operands[i].spec.ndim;
-  SCRATCH(uint64_t, words, length);
-  if (!words) return NULL;
-  uint64_t *next = put_bytes(words, call->num_inputs < 0, PyBytes_AS_STRING(call->attrs), attrs_size);
-  /* A plan for a GPU has a launcher, which allocates through one library. */
-  *next++ = call->gpu;
-  *next++ = call->gpu >= 0 ? (uintptr_t)call->adapter : 0;
-  for (int i = 0; i < call->num_inputs; i++) {
-    const Operand *operand = call->operands + i;
-    const MXShimSpec spec = operand->spec;
-    *next++ = (uint64_t)spec.ndim << 16 | operand->storage << 8 | (uint8_t)spec.dtype;
-    for (int axis = 0; axis < spec.ndim; axis++) *next++ = spec.shape[axis];
-  }
-  Key key = {words, length, 0};
-  Plan *plan = (Plan *)table_get(&op->plans, &key);
-  if (plan || !(plan = infer(op, call))) return plan;
-  const size_t size = sizeof *plan + plan->native->size + attrs_size;
-  if (!table_put(&op->plans, &key, (PyObject *)plan, size)) Py_CLEAR(plan);
-  return plan;
 }
 
 /* The operands say which storage the gradients have. With none, all is dense. */
@@ -116,7 +72,8 @@ static PyObject *plan_run(PyObject *self, PyObject *args) {
   Call call;
   start_on(&call, (Plan *)self);
   PyObject *state, *arrays, *result = NULL;
-  if (!PyArg_ParseTuple(args, "OO!|iO", &state, &PyTuple_Type, &arrays, &call.keep, &call.workspace)) {
+  if (!PyArg_ParseTuple(args, "OO!|iO", &state, &PyTuple_Type, &arrays, &call.keep,
+                        &call.workspace)) {
     return NULL;
   }
   call.state = state == Py_None ? NULL : state;
@@ -238,7 +195,9 @@ PyTypeObject PlanType = {
         {"_fail", plan_fail, METH_NOARGS, NULL},
         {0},
     },
-    .tp_getset = (PyGetSetDef[]){GET(inputs), GET(outputs), GET(num_outputs), GET(mutated), GET(gpu),
-                                 GET(phase), GET(is_sparse), GET(alignment), GET(zeroes), {0}},
+    .tp_getset = (PyGetSetDef[]){
+        GET(inputs), GET(outputs), GET(num_outputs), GET(mutated), GET(gpu), GET(phase),
+        GET(is_sparse), GET(alignment), GET(zeroes), {0},
+    },
     .tp_members = (PyMemberDef[]){MEMBER(registration), MEMBER(attrs), MEMBER(launcher), {0}},
 };

@@ -5,7 +5,7 @@
 enum { LARGEST_EXCHANGED = 1 << 18 };
 
 /* The plan came from the inputs, so only out= can differ from it. */
-static bool check_outputs(const Call *call) {
+NOINLINE static bool check_outputs(const Call *call) {
   const MXShimPlan *plan = call->plan->native;
   const int count = plan->num_inputs + plan->num_outputs;
   for (int i = plan->num_inputs; i < call->count; i++) {
@@ -21,46 +21,59 @@ static bool check_outputs(const Call *call) {
 
 bool check_like_plan(const Call *call, int first) {
   for (int i = first; i < call->count; i++) {
-    const MXShimSpec given = call->operands[i].spec, wanted = mxshim_spec_at(call->plan->native, i);
-    if (given.dtype != wanted.dtype || !mxshim_same_shape(given, wanted)) {
+    if (!mxshim_same_spec(call->operands[i].spec, mxshim_spec_at(call->plan->native, i))) {
       return refuse(call, MXSHIM_UNLIKE_PLAN, i, 0);
     }
   }
   return true;
 }
 
-static bool add_output(Call *call, bool *zeroed) {
+/* Gives an output of the call's library, or one of NumPy's for it to adopt after the kernel. */
+NOINLINE static PyObject *allocate_foreign(Call *call, Operand *output, bool *zeroed) {
   const MXShimPlan *plan = call->plan->native;
   const Adapter *adapter = call->adapter;
-  const int index = call->count++;
-  const MXShimSpec spec = mxshim_spec_at(plan, index);
-  const size_t size = plan->sizes[index];
-  size_t alignment = plan->options.alignment;
-  Operand *operand = call->operands + index;
-  *operand = (Operand){spec, plan->storage[index], call->gpu, CONTIGUOUS, .size = size};
-  if (operand->storage) return true; /* The kernel asks for its memory. */
-  if (call->keep == MXSHIM_KEEP_COPIES) operand->flags |= STAGED, zeroed = NULL;
-  if (call->gpu >= 0) {
-    operand->held = launch_allocate(call, index - plan->num_inputs, &operand->data);
-  } else if (adapter && adapter->table && size <= LARGEST_EXCHANGED && !plan->op->library->is_python) {
-    operand->held = exchange_new(adapter, spec, size, alignment, &operand->data);
-  } else {
-    if (adapter) {
-      if (adapter->check_result &&
-          !succeeded(PyObject_CallOneArg(adapter->check_result, (PyObject *)dtypes[spec.dtype]))) {
-        return refuse_with_exception(call, MXSHIM_UNFIT_RESULT, index);
-      }
-      alignment = Py_MAX(alignment, (size_t)adapter->alignment);
-      operand->flags |= TO_ADOPT;
-    }
-    operand->held = array_new(dtypes[spec.dtype], spec.ndim, spec.shape, alignment, zeroed);
-    if (operand->held) operand->data = PyArray_DATA((PyArrayObject *)operand->held);
+  const int index = output - call->operands;
+  const size_t size = plan->sizes[index], alignment = plan->options.alignment;
+  if (call->gpu >= 0) return launch_allocate(call, index - plan->num_inputs, &output->data);
+  if (adapter->table && size <= LARGEST_EXCHANGED && !call->plan->is_python) {
+    return exchange_new(adapter, output->spec, size, alignment, &output->data);
   }
-  return (operand->owner = operand->held) != NULL;
+  PyObject *dtype = (PyObject *)dtypes[output->spec.dtype];
+  if (adapter->check_result && !succeeded(PyObject_CallOneArg(adapter->check_result, dtype))) {
+    return refuse_with_exception(call, MXSHIM_UNFIT_RESULT, index), NULL;
+  }
+  output->flags |= TO_ADOPT;
+  return allocate_numpy(output->spec, Py_MAX(alignment, (size_t)adapter->alignment), zeroed,
+                        &output->data);
 }
 
-/* A Python operator may keep its arrays, so each needs a NumPy array that keeps its memory alive. */
-static PyObject *lasting_views(const Call *call) {
+static bool add_outputs(Call *call, const MXShimPlan *plan, void **data, bool *zeroed) {
+  const int first = plan->num_inputs, count = plan->num_outputs;
+  if (first + count > call->capacity && !call_reserve(call, first + count)) return false;
+  const bool staged = call->keep == MXSHIM_KEEP_COPIES;
+  const bool wants_zeros = !staged && !plan->options.skip_zeroing;
+  Operand *output = call->operands + first;
+  for (int i = 0; i < count; i++, output++) {
+    const MXShimSpec spec = mxshim_spec_at(plan, first + i);
+    operand_start(output, NULL, call->gpu);
+    output->spec = spec, output->flags = CONTIGUOUS | (staged ? STAGED : 0);
+    call->count = first + i + 1;
+    zeroed[i] = false, data[first + i] = NULL;
+    /* The kernel asks for a sparse output's memory. */
+    if (plan->is_sparse && (output->storage = plan->storage[first + i])) continue;
+    bool *is_zero = wants_zeros ? zeroed + i : NULL;
+    PyObject *array = call->adapter
+                          ? allocate_foreign(call, output, is_zero)
+                          : allocate_numpy(spec, plan->options.alignment, is_zero, &output->data);
+    if (!(output->owner = output->held = array)) return false;
+    data[first + i] = output->data;
+  }
+  call->run.zeroed = zeroed;
+  return true;
+}
+
+/* A Python operator may keep its arrays, so each needs a view that keeps its memory alive. */
+NOINLINE static PyObject *lasting_views(const Call *call) {
   PyObject *views = PyTuple_New(call->count);
   for (int i = 0; views && i < call->count; i++) {
     const Operand *operand = call->operands + i;
@@ -74,32 +87,34 @@ static PyObject *lasting_views(const Call *call) {
   return views;
 }
 
-static bool prepare_sparse(Call *call, int64_t *rows) {
+NOINLINE static bool prepare_sparse(Call *call) {
   const int count = call->count;
-  memset(rows, 0, 4 * count * sizeof *rows);
+  int64_t *rows = call->run.sparse = PyMem_Calloc(4 * count, sizeof *rows);
+  if (!rows) return PyErr_NoMemory();
   PyObject *inputs = PyTuple_New(call->num_inputs);
   for (int i = 0; inputs && i < call->num_inputs; i++) {
     const Operand *operand = call->operands + i;
     PyTuple_SET_ITEM(inputs, i, Py_NewRef(operand->value));
     const int num_parts = operand->storage == MXSHIM_CSR ? 2 : operand->storage != MXSHIM_DENSE;
     for (int part = 0; part < num_parts; part++) {
-      PyArrayObject *array = (PyArrayObject *)PyTuple_GET_ITEM(operand->held, READING_INDICES + part);
+      PyArrayObject *array =
+          (PyArrayObject *)PyTuple_GET_ITEM(operand->held, READING_INDICES + part);
       rows[part * count + i] = (intptr_t)PyArray_DATA(array);
       rows[(2 + part) * count + i] = PyArray_DIM(array, 0);
     }
   }
-  call->run.sparse = rows;
-  if (inputs) call->sparse_outputs = PyObject_CallFunctionObjArgs(hooks.sparse_outputs, call->plan, inputs, NULL);
-  Py_XDECREF(inputs);
+  if (!inputs) return false;
+  PyObject *const args[] = {(PyObject *)call->plan, inputs};
+  call->sparse_outputs = PyObject_Vectorcall(hooks.sparse_outputs, args, 2, NULL);
+  Py_DECREF(inputs);
   return call->sparse_outputs != NULL;
 }
 
-static bool run_kernel(Call *call) {
-  const MXShimPlan *plan = call->plan->native;
+static bool run_kernel(Call *call, const MXShimPlan *plan) {
   PyObject *owner = call->state, *views = NULL;
-  if (call->gpu >= 0 && !launch_begin(call, &owner)) return false;
+  if (MXSHIM_RARELY(call->gpu >= 0) && !launch_begin(call, &owner)) return false;
   if (owner && !Py_IS_TYPE(owner, &OwnerType)) return PyErr_BadArgument();
-  if (plan->op->library->is_python) {
+  if (call->plan->is_python) {
     if (!(views = lasting_views(call))) return false;
     call->run.holders = (void **)PySequence_Fast_ITEMS(views), call->run.num_holders = call->count;
   }
@@ -109,14 +124,14 @@ static bool run_kernel(Call *call) {
   status = mxshim_run_with(plan, owner ? ((Owner *)owner)->native : NULL, &call->run);
   Py_END_ALLOW_THREADS
   bool ok = !call->type || settle_requests(call, status);
-  if (call->gpu >= 0) ok = launch_check(call, status) && ok;
+  if (MXSHIM_RARELY(call->gpu >= 0)) ok = launch_check(call, status) && ok;
   if (ok && status) ok = explain(call);
   Py_XDECREF(views);
   return ok;
 }
 
 /* The library of the operands hears of writes even after a failure, which may have made some. */
-static bool report_writes(const Call *call) {
+NOINLINE static bool report_writes(const Call *call) {
   bool ok = true;
   for (int i = 0; i < call->count; i++) {
     const Operand *operand = call->operands + i;
@@ -133,7 +148,8 @@ static PyObject *finish_output(Call *call, int output) {
   if (operand->value) return Py_NewRef(operand->value);
   if (operand->flags & TO_ADOPT) return PyObject_CallOneArg(call->adapter->adopt, operand->owner);
   if (operand->storage) {
-    operand->owner = operand->held = PyObject_CallMethod(call->sparse_outputs, "finish", "i", output);
+    operand->owner = operand->held =
+        PyObject_CallMethod(call->sparse_outputs, "finish", "i", output);
   }
   return Py_XNewRef(operand->owner);
 }
@@ -153,32 +169,30 @@ static PyObject *result_of(Call *call) {
 
 static PyObject *run_plan(Call *call) {
   const MXShimPlan *plan = call->plan->native;
-  const int count = plan->num_inputs + plan->num_outputs, num_given = call->count;
-  if (plan->is_sparse && call->adapter) return refuse(call, MXSHIM_SPARSE_RESULT_FOR_FOREIGN, 0, 0), NULL;
+  const int count = plan->num_inputs + plan->num_outputs;
+  if (plan->is_sparse && call->adapter) {
+    return refuse(call, MXSHIM_SPARSE_RESULT_FOR_FOREIGN, 0, 0), NULL;
+  }
   bool stages = call->keep == MXSHIM_KEEP_COPIES;
   if ((call->has_out && !check_outputs(call)) || !choose_staged(call, &stages)) return NULL;
   if (call->plan->leaks_unannounced && !plan_announce_leak(call->plan)) return NULL;
 
   SCRATCH(void *, data, count);
   SCRATCH(bool, zeroed, plan->num_outputs);
-  SCRATCH(int64_t, sparse_rows, plan->is_sparse ? 4 * count : 0);
-  if (!data || !zeroed || !sparse_rows || !call_reserve(call, count)) return NULL;
-  for (int i = 0; i < count; i++) {
-    bool *is_zero = i < plan->num_inputs ? NULL : zeroed + (i - plan->num_inputs);
-    if (is_zero) *is_zero = false;
-    if (i >= num_given && !add_output(call, plan->options.skip_zeroing ? NULL : is_zero)) return NULL;
-    data[i] = call->operands[i].data;
-  }
-  call->run.data = data, call->run.zeroed = zeroed;
-  if (plan->is_sparse && !prepare_sparse(call, sparse_rows)) return NULL;
+  if (!data || !zeroed) return NULL;
+  for (int i = 0; i < call->count; i++) data[i] = call->operands[i].data;
+  call->run.data = data;
+  if (!call->has_out && !add_outputs(call, plan, data, zeroed)) return NULL;
+  if (plan->is_sparse && !prepare_sparse(call)) return NULL;
 
-  if (call->gpu >= 0 && !launch_enter(call)) return NULL;
-  bool ok = (!stages || stage(call, data)) && run_kernel(call) && (!stages || copy_back(call));
-  if (call->gpu >= 0) ok &= launch_leave(call);
-  if (call->adapter && call->adapter->wrote && (call->has_out || plan->mutates)) ok &= report_writes(call);
-  PyObject *result = ok ? result_of(call) : NULL;
-  Py_CLEAR(call->sparse_outputs);
-  return result;
+  if (MXSHIM_RARELY(call->gpu >= 0) && !launch_enter(call)) return NULL;
+  bool ok =
+      (!stages || stage(call, data)) && run_kernel(call, plan) && (!stages || copy_back(call));
+  if (MXSHIM_RARELY(call->gpu >= 0)) ok &= launch_leave(call);
+  if (call->adapter && call->adapter->wrote && (call->has_out || plan->mutates)) {
+    ok &= report_writes(call);
+  }
+  return ok ? result_of(call) : NULL;
 }
 
 /* A sparse input is kept as its Reading, whose indices are checked and in order. */
@@ -196,7 +210,7 @@ static PyObject *kept_operands(const Call *call) {
   return kept;
 }
 
-static PyObject *run_and_keep(Call *call) {
+NOINLINE static PyObject *run_and_keep(Call *call) {
   Plan *plan = call->plan;
   if (call->keep == MXSHIM_KEEP_FOR_PULLBACK) {
     if (mxshim_require_backward(plan->native)) return explain(call), NULL;

@@ -1,4 +1,5 @@
-/* The faults of a call from Python, beyond those of mxshim/host.h. mxshim.host.messages words both. */
+/* The faults of a call from Python, beyond those of mxshim/host.h. mxshim.host.messages words both.
+ */
 #ifndef MXSHIM_PYTHON_OPS_STATUSES_H_
 #define MXSHIM_PYTHON_OPS_STATUSES_H_
 

@@ -25,9 +25,13 @@ static inline bool matches(const Entry *entry, const Key *key) {
   return !difference;
 }
 
+static inline Entry **bucket_of(const Table *table, uint64_t hash) {
+  return table->buckets + (hash & (table->num_buckets - 1));
+}
+
 PyObject *table_get(Table *table, Key *key) {
   key->hash = hash_of(key);
-  Entry *entry = table->count ? table->buckets[key->hash & (table->num_buckets - 1)] : NULL;
+  Entry *entry = table->count ? *bucket_of(table, key->hash) : NULL;
   while (entry && !matches(entry, key)) entry = entry->next;
   if (!entry) return NULL;
   entry->used = true;
@@ -35,7 +39,7 @@ PyObject *table_get(Table *table, Key *key) {
 }
 
 static void link_entry(Table *table, Entry *entry) {
-  Entry **bucket = table->buckets + (entry->hash & (table->num_buckets - 1));
+  Entry **bucket = bucket_of(table, entry->hash);
   entry->next = *bucket;
   *bucket = entry;
 }
@@ -57,10 +61,10 @@ static bool grow(Table *table) {
 }
 
 /* The clock algorithm: a hand goes round the buckets, and spares once each entry used since it last
- * came by. Buckets are in no useful order, so a rotation that is too large still finds most. */
+ * came by. */
 static void evict_one(Table *table) {
   for (;;) {
-    Entry **link = table->buckets + (table->hand++ & (table->num_buckets - 1));
+    Entry **link = bucket_of(table, table->hand++);
     for (Entry *entry; (entry = *link); entry->used = false, link = &entry->next) {
       if (entry->used) continue;
       *link = entry->next;
@@ -74,9 +78,14 @@ static void evict_one(Table *table) {
 
 bool table_put(Table *table, const Key *key, PyObject *value, size_t size) {
   const size_t own_size = sizeof(Entry) + key->length * sizeof *key->words;
-  if ((size += own_size) > table->budget) return true;
+  if ((size += own_size + 8 * sizeof *table->buckets) > table->budget) return true;
+  /* A full table takes one key in 16. Keys that never return then cost little, a rotation that is
+   * too large still finds as many as fit, and a key that keeps returning soon gets in. */
+  if (table->size + size > table->budget && ++table->offers % 16) return true;
   while (table->size + size > table->budget) evict_one(table);
-  Entry *entry = table->count < table->num_buckets || grow(table) ? PyMem_Malloc(own_size) : NULL;
+  /* Most buckets are empty, so that a miss seldom reads an entry. */
+  const bool has_room = 4 * table->count < table->num_buckets || grow(table);
+  Entry *entry = has_room ? PyMem_Malloc(own_size) : NULL;
   if (!entry) return PyErr_NoMemory();
   *entry = (Entry){NULL, key->hash, Py_NewRef(value), size, key->length, false};
   memcpy(entry->words, key->words, key->length * sizeof *key->words);

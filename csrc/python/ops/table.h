@@ -13,7 +13,7 @@ typedef struct {
 /* A table starts as zeros, with a budget. */
 typedef struct {
   struct Entry **buckets;
-  size_t num_buckets, count, hand, size, budget;
+  size_t num_buckets, count, hand, offers, size, budget;
 } Table;
 
 static inline size_t words_for(size_t num_bytes) { return 1 + (num_bytes + 7) / 8; }
@@ -21,15 +21,23 @@ static inline size_t words_for(size_t num_bytes) { return 1 + (num_bytes + 7) / 
 /* Writes `words_for(size)` words, and returns their end. */
 static inline uint64_t *put_bytes(uint64_t *words, uint64_t tag, const void *bytes, size_t size) {
   uint64_t *end = words + words_for(size);
-  end[-1] = 0;
   words[0] = size << 8 | tag;
-  if (size) memcpy(words + 1, bytes, size);
+  if (size >= 8) {
+    /* The last word overlaps the one before it, so there is no padding to clear. */
+    for (size_t i = 0; 8 * i + 8 < size; i++) memcpy(words + 1 + i, (const char *)bytes + 8 * i, 8);
+    memcpy(end - 1, (const char *)bytes + size - 8, 8);
+  } else if (size) {
+    uint64_t word = 0;
+    for (size_t i = 0; i < size; i++) word = word << 8 | ((const uint8_t *)bytes)[i];
+    words[1] = word;
+  }
   return end;
 }
 
 /* Sets the key's hash. Gives a new reference, or NULL with no exception. */
 PyObject *table_get(Table *table, Key *key);
-/* Takes a key that `table_get` has missed. `size` is that of the value. */
+/* Takes a key that `table_get` has missed. `size` is that of the value. A full table may decline.
+ */
 bool table_put(Table *table, const Key *key, PyObject *value, size_t size);
 void table_clear(Table *table);
 
