@@ -18,12 +18,13 @@ doubles, bytes_ = convert(rng.random(size)), convert(rng.integers(0, 9, size, "i
 strided = rng.random(2 * size, f32)[::2]
 transposed = rng.random((size // 4, 4), f32).T
 ragged = [convert(np.ones(n, f32)) for n in range(1, 5001)] if size == 16 else []
-# No two have the same shape. They have 1 to 6 axes, and up to 100 elements.
-shapes = layer = [(n,) for n in range(1, 101)] if size == 16 else []
-for _ in range(5):
-    layer = [(*each, n) for each in layer for n in range(1, 100 // math.prod(each) + 1)]
+# No two of these have the same shape. They have 1 to 4 axes, and up to 512 elements.
+shapes = layer = [(n,) for n in range(1, 513)] if size == 16 else []
+for _ in range(3):
+    layer = [(*each, n) for each in layer for n in range(1, 512 // math.prod(each) + 1)]
     shapes = shapes + layer
-shaped = [convert(np.ones(shapes[i], f32)) for i in rng.permutation(len(shapes))]
+ones, shapes = np.ones(512, f32), [shapes[i] for i in rng.permutation(len(shapes))]
+shaped = [convert(ones[: math.prod(shape)].reshape(shape)) for shape in shapes]
 unseen, rotation, lengths, few = map(itertools.cycle, (shaped, shaped[:3000], ragged, ragged[:50]))
 many = {{f"k{{i}}": i / 2 for i in range(20)}}
 values, pool = list(many.values()), ThreadPoolExecutor(2)
