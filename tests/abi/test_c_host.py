@@ -1,5 +1,6 @@
 """libmxshim, from a C program and through `mxshim.abi`."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -30,7 +31,8 @@ def host(tmp_path_factory):
 
 def test_the_example_runs_with_no_python_loaded(host, pytestconfig):
     ops = build_cached(pytestconfig.cache, ROOT / "examples" / "ops.cc")
-    done = subprocess.run([host, ops], capture_output=True, text=True, env={"LD_DEBUG": "files"})
+    listing_files = {**os.environ, "LD_DEBUG": "files"}
+    done = subprocess.run([host, ops], capture_output=True, text=True, env=listing_files)
     assert done.stdout.splitlines() == [
         "operator rms_norm",
         "operator moving_average",
