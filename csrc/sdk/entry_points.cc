@@ -2,6 +2,12 @@
 // and ABI, but keep their containers between calls. This folder is C++11, as the SDK is.
 #include <mxnet/lib_api.h>
 
+#if MX_LIBRARY_VERSION == 11
+#include "messages.h"
+#define messages mxshim_sdk::instead_of(messages)
+#define _msgGet static sdk_message
+#endif
+
 // The SDK's source supplies everything else. Its versions of our entry points become unused static
 // functions, which the compiler drops.
 #define _opCallFree static sdk_free
@@ -14,6 +20,8 @@
 #define _opCallFCompute static sdk_compute
 #define _opCallFStatefulCompute static sdk_stateful_compute
 #include <mxshim_sdk_source.cc>
+#undef messages
+#undef _msgGet
 #undef _opCallFree
 #undef _opCallParseAttrs
 #undef _opCallInferType
@@ -29,6 +37,12 @@
 #include "results.h"
 
 using namespace mxshim_sdk;
+
+#if MX_LIBRARY_VERSION == 11
+void _msgGet(int index, const char **text) {
+  *text = (texts_read.add() = message_at(index).str()).c_str();
+}
+#endif
 
 void _opCallFree(void *array) { free_result(array); }
 

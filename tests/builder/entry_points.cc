@@ -418,6 +418,22 @@ static void thread_memory() {
   CHECK(heap->live_bytes == before);
 }
 
+static void message_memory() {
+  long before = 0;
+  for (int i = 0; i < 5000; i++) {
+    if (i == 2000) before = heap->live_bytes;
+    MX_ERROR_MSG << "number " << 10000 + i;
+    const char *text;
+    CHECK(_msgSize() == i + 1);
+    _msgGet(i, &text);
+    CHECK(std::string(text).substr(strlen(text) - 15) == "]: number " + std::to_string(10000 + i));
+  }
+  CHECK(heap->live_bytes < before + 10000);
+  const char *dropped, *kept;
+  _msgGet(5000 - 1025, &dropped), _msgGet(5000 - 1024, &kept);
+  CHECK(!*dropped && strstr(kept, "number 13976"));
+}
+
 static void huge_calls() {
   for (int what = 0; what < 6; what++) {
     Case usual(1);
@@ -547,6 +563,7 @@ extern "C" void run(const char *scenario, Heap *counts) {
       {"invalid_dtype", invalid_dtype},
       {"teardown", teardown},
       {"thread_memory", thread_memory},
+      {"message_memory", message_memory},
       {"huge_calls", huge_calls},
       {"no_allocations", no_allocations},
       {"decimals", decimals_in_every_mode},

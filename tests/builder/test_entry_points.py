@@ -17,7 +17,7 @@ SOURCE = Path(__file__).with_name("entry_points.cc")
 # The SDK's own entry points pass these too, which shows that they expect the right things.
 LIKE_THE_SDK = ["plain", "changes", "const_cast", "failures", "nesting", "threads"]
 LIKE_THE_SDK += ["invalid_dtype", "teardown", "huge_calls", "dlclose", "decimals"]
-SCENARIOS = [*LIKE_THE_SDK, "thread_memory", "no_allocations"]
+SCENARIOS = [*LIKE_THE_SDK, "thread_memory", "message_memory", "no_allocations"]
 QUICK = ("-O0",)
 
 
@@ -73,6 +73,26 @@ def test_mxshim_runs_the_library(library):
 def test_a_listed_lib_api_cc_gets_our_entry_points(outcome, tmp_path):
     sources = [SOURCE, shutil.copy(sdk.fetch(ABIS[11]).source, tmp_path)]
     assert_all_pass(outcome, mxshim.build(sources, tmp_path / "lib.so", flags=QUICK), SCENARIOS)
+
+
+@pytest.mark.slow
+def test_an_sdk_that_holds_its_messages_by_value(outcome, tmp_path):
+    """MXNet 2.0's does, and 1.9's holds pointers."""
+    original = sdk.fetch(ABIS[11])
+    header = original.header.read_text().replace("<std::stringstream*>", "<std::stringstream>")
+    source, edits = (
+        original.source.read_text(),
+        {"*messages.": "messages.", "(idx)->str": "(idx).str"},
+    )
+    edits |= {"push_back(new std::stringstream())": "emplace_back()", "delete ss;": "(void)ss;"}
+    for old, new in edits.items():
+        assert old in source
+        source = source.replace(old, new)
+    for path, text in [("include/mxnet/lib_api.h", header), ("src/lib_api.cc", source)]:
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text(text)
+    library = mxshim.build(SOURCE, tmp_path / "lib.so", sdk=tmp_path, flags=QUICK)
+    assert outcome(library, "message_memory") == "passed"
 
 
 @pytest.mark.slow
