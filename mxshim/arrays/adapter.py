@@ -69,6 +69,10 @@ class Adapter(_fastcall.Adapter):
         """Return a NumPy array that shares its memory, on the CPU, and keeps that alive."""
         return self.read(value).layout
 
+    def alias(self, value: Any) -> Any:
+        """Return what `view` takes, and which stays on this memory whatever becomes of `value`."""
+        return self.view(value)
+
     def converted(self, value: Any, dtype: DType) -> Any:
         return self.view(value).astype(dtype)
 

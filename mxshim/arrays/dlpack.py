@@ -39,6 +39,8 @@ class Jax(DLPack):
         self.alignment, self.check_result = 64, refuse_narrowing
 
     def read(self, value: Any) -> Reading:
+        if value.is_deleted():
+            raise ValueError("has been deleted, or donated to a compiled function")
         reading = super().read(value)
         reading.layout.flags.writeable = False
         return reading

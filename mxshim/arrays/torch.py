@@ -78,6 +78,10 @@ class Torch(GpuAdapter):
         view: Array = value.numpy()
         return view
 
+    def alias(self, value: Any) -> Any:
+        # A view would be left dangling by `share_memory_`, which moves the storage.
+        return value.detach()
+
     def converted(self, value: Any, dtype: DType) -> Any:
         return value.to(self.dtypes[dtype])
 

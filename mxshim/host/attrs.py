@@ -74,6 +74,10 @@ def spell(value: Any, room: int, nested: bool = False) -> str:
         return value.name
     if isinstance(value, type) and issubclass(value, np.generic | int | float):
         return np.dtype(value).name
+    if isinstance(value, type) and isinstance(dtype := getattr(value, "dtype", None), np.dtype):
+        return dtype.name  # JAX's scalar types
+    if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
+        return str(value).removeprefix("torch.")
     if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):
         raise TypeError(
             "an array cannot be an attribute; pass inputs by position, or use its .tolist()"

@@ -39,11 +39,14 @@ class Pullback:
                 f"{name}: the pullback takes one gradient for each output ({describe(outputs)}), "
                 f"but got {len(gradients)}"
             )
-        tensors = [*gradients, *self._kept]
+        kept, watched = self._kept, self._watched
+        if self._adapter and not plan.launcher:
+            kept = watched = _views(self._adapter, kept)
+        tensors = [*gradients, *kept]
         for index, value in enumerate(gradients):
             if type(value) is not np.ndarray or (value.shape, value.dtype) != outputs[index]:
                 tensors[index] = _to_gradient(name, index, value, outputs[index])
-        if fingerprint(*self._watched) != self._fingerprint:
+        if fingerprint(*watched) != self._fingerprint:
             raise ValueError(
                 f"{name}: an input or output was changed in place after vjp(), and the "
                 "gradient needs its old values; change a copy instead"
@@ -71,13 +74,18 @@ def record(
         plan.launcher.keep(plan, kept)
         watched = []
     elif adapter:
-        watched = kept = [each if type(each) is np.ndarray else adapter.view(each) for each in kept]
+        kept = [each if type(each) is np.ndarray else adapter.alias(each) for each in kept]
+        watched = _views(adapter, kept)
     elif plan.is_sparse:
         watched = [part for each in kept for part in _parts(each) if part is not None]
     pullback._plan, pullback._adapter = plan, adapter
     pullback._kept, pullback._watched = kept, watched
     pullback._fingerprint = fingerprint(*watched)
     return result, pullback
+
+
+def _views(adapter: Adapter, kept: list[Any]) -> list[Any]:
+    return [each if type(each) is np.ndarray else adapter.view(each) for each in kept]
 
 
 def _parts(tensor: Any) -> Sequence[Array | None]:

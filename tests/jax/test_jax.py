@@ -180,7 +180,14 @@ def test_a_plain_call_never_writes_to_a_jax_array(lib):
     assert x.tolist() == [1, 1, 1]
 
 
+def test_a_dtype_as_an_attribute_is_spelt_as_numpys(lib):
+    assert lib.echo(value=jnp.int32).tobytes() == b"int32"
+
+
 def test_refusals(lib):
+    (deleted := jnp.ones(3)).delete()
+    with pytest.raises(ValueError, match="input 0 has been deleted"):
+        lib.same(deleted)
     with pytest.raises(TypeError, match="changes input 0 in place"):
         wrap(lib.add_in_place)(A, B)
     with pytest.raises(TypeError, match="takes 2 input"):

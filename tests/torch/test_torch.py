@@ -145,6 +145,20 @@ def test_vjp_and_states_on_tensors(lib):
         assert torch.equal(state.vjp(BASE)[1](BASE)[0], 4 * BASE)
 
 
+def test_a_pullback_follows_a_storage_that_moves(lib):
+    x = torch.ones(1 << 23)  # so large that its first block goes back to the system
+    _, pullback = lib.scale.vjp(x, factor=2)
+    x.share_memory_()
+    assert pullback(x)[0].eq(2).all()
+    x[0] = 3
+    with pytest.raises(ValueError, match="changed in place"):
+        pullback(x)
+
+
+def test_a_dtype_as_an_attribute_is_spelt_as_numpys(lib):
+    assert lib.echo(value=torch.int32).tobytes() == b"int32"
+
+
 def test_an_array_that_a_python_operator_keeps_stays_valid(way):
     kept = []
     op = way(mxshim.register(lambda x: kept.append(x) or x, name="keeps"))
