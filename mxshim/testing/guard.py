@@ -58,7 +58,8 @@ class Buffer:
         }
         self._opened: set[str] = set()
         self.address = self._base + self._start
-        self.array = self._bytes[self._start : self._end].view(dtype).reshape(shape)
+        # An empty slice would lose this address, which an empty tensor needs too.
+        self.array = np.ndarray(shape, dtype, self._bytes, self._start)
         for slack in self._slack.values():
             self._bytes[slack] = pattern
         self._protect(slice(0, margin), _PROT_NONE)
