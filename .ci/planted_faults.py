@@ -6,7 +6,7 @@ from mxshim.abi import ffi, lib
 
 
 def store_a_handle_at(address):
-    lib.mxshim_dlopen(ffi.NULL, ffi.cast("void **", address))
+    lib.mxshim_dlopen(b"libm.so.6", ffi.cast("void **", address))
 
 
 def test_overflow():

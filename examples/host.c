@@ -14,8 +14,8 @@
 static void check(int status) {
   if (status == MXSHIM_OK) return;
   const MXShimFault *fault = mxshim_fault();
-  fprintf(stderr, "fault %d in %s: %s\n", status, fault->phase ? fault->phase : "loading",
-          fault->detail ? fault->detail : "see mxshim/host.h");
+  fprintf(stderr, "%s in %s: %s\n", mxshim_status_name(status),
+          fault->phase ? fault->phase : "loading", fault->detail ? fault->detail : "no detail");
   exit(1);
 }
 

@@ -12,6 +12,8 @@ from mxshim.tensor import Shape
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+KNOWN_ABIS = "7 (MXNet 1.7), 10 (1.8) and 11 (1.9 and 2.0)"
+
 # These faults can come of any entry into a library. A text is formatted with the fault's fields.
 _CAUSES: dict[int, tuple[type[Exception], str]] = {
     lib.MXSHIM_FAILED: (OpError, "{detail}"),
@@ -42,7 +44,8 @@ _CAUSES: dict[int, tuple[type[Exception], str]] = {
     ),
     lib.MXSHIM_DEADLOCK: (
         OpError,
-        "it would wait forever, for a call that is itself waiting for this one",
+        "it would wait forever, for a call that is itself waiting for this one; only a library "
+        "loaded with thread_safe=True can be entered during a call, and a state never can",
     ),
     lib.MXSHIM_TIMED_OUT: (OpError, "the interpreter is exiting, and another thread is in a call"),
     lib.MXSHIM_PYTHON_GONE: (OpError, "the interpreter is exiting, so C can no longer call Python"),

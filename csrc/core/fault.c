@@ -65,6 +65,18 @@ int mxshim_fail_on_shape(int status, int index, MXShimSpec spec) {
   return mxshim_fault_set((MXShimFault){status, index, .shape = shape, .ndim = spec.ndim});
 }
 
+const char *mxshim_status_name(int status) {
+  static const char *const names[MXSHIM_NUM_STATUSES] = {
+      "OK", "FAILED", "THREW", "RAISED", "NO_MEMORY", "NO_WORKSPACE", "NEGATIVE_WORKSPACE",
+      "NOT_OFFERED", "CANNOT_OPEN", "MISSING_EXPORT", "UNKNOWN_ABI", "BAD_COUNT", "BAD_NAME",
+      "BAD_MUTATED", "BAD_DTYPE", "BAD_SHAPE", "HUGE_SHAPE", "BAD_STORAGE", "NULL_STATE",
+      "NEEDS_GRAPH", "NO_INFERENCE", "NO_KERNEL", "NO_BACKWARD", "STATELESS", "WRONG_COUNT",
+      "UNSUPPORTED_DTYPE", "UNSUPPORTED_SHAPE", "WRONG_DTYPE", "WRONG_SHAPE", "WRONG_STORAGE",
+      "NOT_SPARSE_SHAPE", "WRONG_ARGUMENT", "OTHER_STATE", "STATE_DTYPE", "STATE_SHAPE", "CLOSED",
+      "FORKED_IN_USE", "DEADLOCK", "TIMED_OUT", "PYTHON_GONE"};
+  return (unsigned)status < MXSHIM_NUM_STATUSES ? names[status] : NULL;
+}
+
 void mxshim_word_faults_with(char *(*text)(void)) { text_from_python = text; }
 
 const char *mxshim_fault_text(void) {

@@ -295,6 +295,12 @@ int mxshim_plan_backward(const MXShimPlan *forward, const int *storage, MXShimPl
 int mxshim_infer(const MXShimOp *op, const char *attrs, int num_attrs, const MXShimSpec *inputs,
                  int num_inputs, const MXShimOptions *options, MXShimPlan **plan) {
   if (!op) return mxshim_fail(MXSHIM_WRONG_ARGUMENT, "the operator is NULL");
+  if (num_attrs < 0 || (num_attrs && !attrs) || (num_inputs && !inputs)) {
+    return mxshim_fail(MXSHIM_WRONG_ARGUMENT, "the attributes or inputs do not match their count");
+  }
+  if (options && options->alignment & (options->alignment - 1)) {
+    return mxshim_fail(MXSHIM_WRONG_ARGUMENT, "the alignment is not a power of two");
+  }
   static const MXShimSpec kNoInputs[1] = {};
   MXShimQuery query{op, {}, attrs, 0, -1, inputs, nullptr, num_inputs, nullptr};
   if (!inputs) query.inputs = kNoInputs;

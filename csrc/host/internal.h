@@ -47,9 +47,6 @@ void *mxshim_dlsym(void *handle, const char *name);
 const char *mxshim_pass_at(const MXShimLibrary *library, int index);
 const char *mxshim_partitioner_at(const MXShimLibrary *library, int index);
 
-/* Gives the calling thread MXNet's RNG states for `seed`. */
-int mxshim_seed(uint32_t seed);
-
 /* Starts or stops watching this thread's kernels. Returns whether one drew from its RNG states
  * since the last call. */
 int mxshim_watch_draws(int watch);

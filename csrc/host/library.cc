@@ -1,4 +1,4 @@
-// Opening a library and reading what it registers.
+// Reading what a library registers.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -160,18 +160,6 @@ const char *name_at(const std::vector<const char *> &names, size_t index) {
 }
 
 }  // namespace
-
-int mxshim_dlopen(const char *path, void **handle) {
-  // Operators register themselves in static constructors, which can throw. The pointer hides
-  // glibc's promise that dlopen does not, on which the compiler would drop the handler.
-  void *(*volatile open)(const char *, int) = dlopen;
-  const int status = catching(MXShimLibrary{}, [&] {
-    return (*handle = open(path, RTLD_NOW | RTLD_LOCAL)) != nullptr;
-  });
-  return status == MXSHIM_FAILED ? mxshim_fail(MXSHIM_CANNOT_OPEN, dlerror()) : status;
-}
-
-void *mxshim_dlsym(void *handle, const char *name) { return dlsym(handle, name); }
 
 int mxshim_read_library(void *handle, int mxnet_version, MXShimLibrary **result) {
   return locked(loading, [&] {

@@ -1,7 +1,9 @@
 // Running a plan: its state, the zeroing of its outputs, and the kernel.
 #include <atomic>
 #include <cstring>
+#include <map>
 #include <memory>
+#include <string_view>
 
 #include "host/guard.h"
 #include "host/rng.h"
@@ -56,13 +58,29 @@ void destroy_state(void *pointer) {
   mxshim_plan_free(state->creator);
 }
 
+std::map<std::string_view, std::string_view> attrs_of(const MXShimPlan &plan) {
+  std::map<std::string_view, std::string_view> attrs;
+  for (int i = 0; i < plan.num_attrs; i++) {
+    attrs[plan.keys_then_values[i]] = plan.keys_then_values[plan.num_attrs + i];
+  }
+  return attrs;
+}
+
+// The same attributes may come in another order.
+MXSHIM_COLD int check_same_attrs(const MXShimPlan &one, const MXShimPlan &other) {
+  return locked(nullptr, [&] {
+    const bool same = one.op == other.op && attrs_of(one) == attrs_of(other);
+    return same ? MXSHIM_OK : mxshim_fail(MXSHIM_OTHER_STATE, nullptr);
+  });
+}
+
 // A state may have sized its buffers by the inputs that its creator saw.
 int check_accepts(const State &state, const MXShimPlan &plan) {
   const MXShimPlan &creator = *state.creator;
   if (&creator == &plan) return MXSHIM_OK;
   if (creator.op != plan.op || creator.attrs_size != plan.attrs_size ||
       std::memcmp(creator.attrs, plan.attrs, plan.attrs_size)) {
-    return mxshim_fail(MXSHIM_OTHER_STATE, nullptr);
+    if (const int status = check_same_attrs(creator, plan)) return status;
   }
   if (!plan.op->library->creator_sees_inputs) return MXSHIM_OK;
   const int first = plan.is_backward ? creator.num_outputs : 0;
@@ -144,7 +162,9 @@ int lock_and_compute(const MXShimPlan &plan, void *instance, MXShimRun &run) {
 }
 
 __attribute__((noinline)) int run_on_new_state(const MXShimPlan &plan, MXShimRun &run) {
-  if (plan.is_backward) return mxshim_fail(MXSHIM_OTHER_STATE, nullptr);
+  if (plan.is_backward) {
+    return mxshim_fail(MXSHIM_WRONG_ARGUMENT, "a stateful backward needs its forward's state");
+  }
   State state{nullptr, const_cast<MXShimPlan *>(&plan), false};
   if (const int status = construct(state)) return status;
   const int computed = lock_and_compute(plan, state.instance, run), destroyed = destruct(state);
@@ -163,7 +183,7 @@ int run_on_state(const MXShimPlan &plan, MXShimOwner *owner, MXShimRun &run) {
 
 int mxshim_state_new(const MXShimPlan *plan, int any_shape, MXShimOwner **owner) {
   if (!plan->op->is_stateful) return mxshim_fail(MXSHIM_STATELESS, nullptr);
-  if (plan->is_backward) return mxshim_fail(MXSHIM_OTHER_STATE, nullptr);
+  if (plan->is_backward) return mxshim_fail(MXSHIM_WRONG_ARGUMENT, "the plan is a backward's");
   std::unique_ptr<State> state(
       new (std::nothrow) State{nullptr, const_cast<MXShimPlan *>(plan), any_shape != 0});
   if (!state) return mxshim_fail(MXSHIM_NO_MEMORY, nullptr);
@@ -187,6 +207,12 @@ int mxshim_run(const MXShimPlan *plan, MXShimOwner *state, void *const *data) {
   if (plan->is_sparse) return mxshim_fail(MXSHIM_NOT_OFFERED, "alloc_sparse");
   if (state && mxshim_owner_kind(state) != MXSHIM_KIND_STATE) {
     return mxshim_fail(MXSHIM_OTHER_STATE, nullptr);
+  }
+  for (int i = 0; i < plan->num_inputs + plan->num_outputs; i++) {
+    if (!plan->sizes[i] || (data[i] && reinterpret_cast<uintptr_t>(data[i]) % 16 == 0)) continue;
+    mxshim_fail(MXSHIM_WRONG_ARGUMENT, "a tensor's address is NULL or not a multiple of 16");
+    mxshim_fault_to_amend()->index = i;
+    return MXSHIM_WRONG_ARGUMENT;
   }
   MXShimRun run{};
   run.data = data;

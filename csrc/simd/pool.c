@@ -20,7 +20,7 @@ static struct {
 
 /* Sleeping and waking takes as long as a mid-sized kernel, so the caller and the workers first spin
  * for about that long. They yield as they spin, so that other threads can run. */
-#define LINGER_WHILE(condition) for (int turn = 0; turn < 100 && (condition); turn++) sched_yield()
+#define LINGER_WHILE(condition) for (int spin = 0; spin < 100 && (condition); spin++) sched_yield()
 
 /* The mutex is held only briefly, so spinning for it is cheaper than sleeping. */
 static void lock(void) {

@@ -13,8 +13,9 @@ from pathlib import Path
 from mxshim.abi import get_include
 from mxshim.builder import sdk as sdks
 from mxshim.builder.toolchain import Nvcc, Toolchain, advice
-from mxshim.builder.versions import ABIS, KNOWN, NEWEST
+from mxshim.builder.versions import ABIS, NEWEST
 from mxshim.errors import BuildError
+from mxshim.faults import KNOWN_ABIS
 
 StrPath = str | os.PathLike[str]
 
@@ -57,7 +58,7 @@ def build(
     target = Path(output).absolute()
     extra = shlex.split(flags) if isinstance(flags, str) else list(flags)
     if abi is not None and abi not in ABIS:
-        raise ValueError(f"abi={abi!r} is unknown; mxshim knows {KNOWN}")
+        raise ValueError(f"abi={abi!r} is unknown; mxshim knows {KNOWN_ABIS}")
     _check_paths(files, target)
     try:
         _build(files, target, _choose_sdk(abi, sdk), extra)

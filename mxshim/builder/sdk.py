@@ -9,8 +9,9 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from mxshim.builder.versions import ABIS, KNOWN, Abi
+from mxshim.builder.versions import ABIS, Abi
 from mxshim.errors import BuildError
+from mxshim.faults import KNOWN_ABIS
 
 _SDK_FILES = ("mxnet/include/mxnet/lib_api.h", "mxnet/src/lib_api.cc")
 
@@ -33,7 +34,7 @@ def find(directory: Path) -> Sdk:
         raise BuildError(f"{directory} has no lib_api.h, neither in itself nor in include/mxnet")
     found = re.search(rb"#\s*define\s+MX_LIBRARY_VERSION\s+(\d+)", header.read_bytes())
     if not found or int(found[1]) not in ABIS:
-        raise BuildError(f"{header} is not of an ABI version that mxshim knows: {KNOWN}")
+        raise BuildError(f"{header} is not of an ABI version that mxshim knows: {KNOWN_ABIS}")
     abi = ABIS[int(found[1])]
     if abi.header_only:
         return Sdk(header, None, abi)

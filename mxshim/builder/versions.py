@@ -16,4 +16,3 @@ ABIS = {
     11: Abi(number=11, sdk_wheel="1.9.1", header_only=False),
 }
 NEWEST = ABIS[11]
-KNOWN = "7 (MXNet 1.7), 10 (1.8) and 11 (1.9 and 2.0)"

@@ -17,7 +17,7 @@ class Ticket:
         self._event, self.counter, self._finished = event, counter, False
 
     def get_event(self) -> WeakEvent:
-        """Return its event, which marks later work once this has finished and its turn has come."""
+        """Return its event. The pool may reuse that for later work once this has finished."""
         return self._event
 
     def query(self) -> bool:
@@ -42,8 +42,8 @@ class Ticket:
 class EventPool:
     """Hands out `size` events in turn, each made on first use.
 
-    If an event's turn comes while its work is unfinished, that ticket keeps it and a new one takes
-    its place. So reuse waits for nothing, and never makes unfinished work look finished.
+    If an event is due for reuse while its work is unfinished, its ticket keeps it and a new one
+    takes its place. So reuse waits for nothing, and never makes unfinished work look finished.
     """
 
     def __init__(self, device: int = 0, size: int = 64) -> None:

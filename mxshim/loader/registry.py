@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxshim.abi import ffi, lib
-from mxshim.faults import Fault, take_fault
+from mxshim.faults import KNOWN_ABIS, Fault, take_fault
 from mxshim.loader.cudart import CudaRuntime, cuda_runtime
 from mxshim.loader.shared_object import (
     NEEDS_LIBMXNET,
@@ -16,8 +16,6 @@ from mxshim.loader.shared_object import (
     open_shared_object,
     refusal,
 )
-
-KNOWN_ABIS = "7 (MXNet 1.7), 10 (1.8) and 11 (1.9 and 2.0)"
 
 
 class Registration(NamedTuple):

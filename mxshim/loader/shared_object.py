@@ -5,7 +5,6 @@ import mmap
 import os
 import re
 import stat
-import struct
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -34,7 +33,6 @@ class SharedObject(NamedTuple):
 
 
 _opened: dict[tuple[int, int], SharedObject] = {}
-_names_used: set[str] = set()
 # Why a file's constructors failed. The loader would hand it out again as if they had finished.
 _half_loaded: dict[tuple[int, int], str] = {}
 # Held while a library is opened and its tables are read.
@@ -60,7 +58,6 @@ def open_shared_object(
     if identity in _half_loaded:
         raise refusal(path, _half_loaded[identity])
     if identity not in _opened:
-        _check_whole(path, content)
         if vet:
             vet(path, content)
         _opened[identity] = SharedObject(_dlopen(path, identity, content), digest, content)
@@ -88,44 +85,22 @@ def _map(path: Path) -> tuple[tuple[int, int], Content]:
         raise refusal(path, error.strerror or str(error)) from error
 
 
-def _check_whole(path: Path, content: Content) -> None:
-    """Refuse a file that ends before its segments do: dlopen would die of SIGBUS."""
+def _dlopen(path: Path, identity: tuple[int, int], content: Content) -> Any:
     if content[4:6] != b"\x02\x01":
         raise refusal(path, "it was not built for a 64-bit little-endian machine")
-    try:
-        table, stride, count = struct.unpack_from("<32xQ14xHH", content)
-        segments = [
-            struct.unpack_from("<8xQ16xQ", content, table + i * stride) for i in range(count)
-        ]
-        whole = all(offset + size <= len(content) for offset, size in segments)
-    except (struct.error, OverflowError):
-        whole = False
-    if not whole:
-        raise refusal(path, f"it is truncated, at {len(content)} bytes")
-
-
-def _dlopen(path: Path, identity: tuple[int, int], content: Content) -> Any:
     if token := re.search(r"\$\{?(ORIGIN|LIB|PLATFORM)\b", str(path)):
         raise refusal(path, f"the system's loader would expand ${token[1]} in its path; rename it")
-    # The loader answers a name that it has seen with the old code, even if the file was replaced.
-    # Another spelling of the same directory makes it look again, and keeps $ORIGIN right.
-    directory = f"{path.parent}/."
-    while (name := f"{directory}/{path.name}") in _names_used:
-        directory += "/."
     handle = ffi.new("void **")
-    status = lib.mxshim_dlopen(os.fsencode(name), handle)
-    if status != lib.MXSHIM_CANNOT_OPEN:
-        _names_used.add(name)
-    if status:
-        cause = _explain_dlopen(status, name, content)
+    if status := lib.mxshim_dlopen(os.fsencode(path), handle):
+        cause = _explain_dlopen(status, content)
         if status == lib.MXSHIM_THREW:
             _half_loaded[identity] = cause
         raise refusal(path, cause)
     return handle[0]
 
 
-def _explain_dlopen(status: int, name: str, content: Content) -> str:
-    cause = take_fault().cause.removeprefix(f"{name}: ")
+def _explain_dlopen(status: int, content: Content) -> str:
+    cause = take_fault().cause
     if status == lib.MXSHIM_THREW:
         return (
             f"while registering its operators, {cause}\nThe exception left the system's loader "

@@ -138,7 +138,7 @@ class Operator:
 
 
 def _untracked(run: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch may leave grad mode on below autograd, which has had its turn by then."""
+    """PyTorch may leave grad mode on below autograd, which has already recorded the call."""
     without_grad = torch.no_grad()(run)
     return lambda *arguments: (without_grad if torch.is_grad_enabled() else run)(*arguments)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def test_the_example_runs_with_no_python_loaded(host, pytestconfig):
 
 def test_the_example_reports_a_fault(host):
     done = subprocess.run([host, "./missing.so"], capture_output=True, text=True)
-    assert done.returncode == 1 and "in dlopen: ./missing.so: cannot open" in done.stderr
+    assert done.returncode == 1 and "CANNOT_OPEN in dlopen: cannot open" in done.stderr
 
 
 def test_it_exports_only_its_own_names_and_needs_none_of_pythons():
@@ -115,6 +116,43 @@ def test_a_fault_is_data(library_path):
     assert run(plan, None, f32(1), f32(1)) == c.MXSHIM_THREW
     assert ffi.string(c.mxshim_fault().detail) == b"int: 42\n"
     assert take_fault()[1] == "forward" and c.mxshim_fault().status == c.MXSHIM_OK
+
+
+def test_each_status_has_its_name():
+    names = [ffi.string(c.mxshim_status_name(i)).decode() for i in range(c.MXSHIM_NUM_STATUSES)]
+    assert [getattr(c, f"MXSHIM_{name}") for name in names] == list(range(len(names)))
+    assert not c.mxshim_status_name(-1) and not c.mxshim_status_name(len(names))
+
+
+def test_a_truncated_file_is_refused_and_a_replaced_one_is_read_again(library_path, tmp_path):
+    path, new = tmp_path / "lib.so", tmp_path / "new.so"
+    path.write_bytes(library_path().read_bytes()[:20_000])
+    assert c.mxshim_load(bytes(path), -1, ffi.new("MXShimLibrary **")) == c.MXSHIM_CANNOT_OPEN
+    assert ffi.string(c.mxshim_fault().detail) == b"it is truncated, at 20000 bytes"
+    for source, has, lacks in [("sound", "scale", "stateful"), ("faulty", "stateful", "scale")]:
+        os.replace(shutil.copy(library_path(source), new), path)
+        assert len({find(path, has) for _ in range(3000)} - {ffi.NULL}) == 1
+        assert not find(path, lacks)
+
+
+def test_wrong_arguments(library_path):
+    add, x, y = find(library_path(), "add"), f32(1, 2, 3), f32(7, 7)
+    assert not infer(add, [2], [2], options=ffi.new("MXShimOptions *", {"alignment": 24}))
+    assert take_fault()[0] == c.MXSHIM_WRONG_ARGUMENT
+    plan = ffi.new("MXShimPlan **")
+    for attrs, inputs in [(-1, 0), (1, 0), (0, 2)]:
+        status = c.mxshim_infer(add, ffi.NULL, attrs, ffi.NULL, inputs, ffi.NULL, plan)
+        assert status == c.MXSHIM_WRONG_ARGUMENT
+    assert run(infer(add, [2], [2]), None, x, x[1:], y) == c.MXSHIM_WRONG_ARGUMENT
+    assert take_fault()[2] == 1 and y.tolist() == [7, 7]
+
+
+def test_a_state_takes_its_attributes_in_any_order(lib):
+    op, state, y = find(lib.path, "accumulate"), ffi.new("MXShimOwner **"), f32(0)
+    assert c.mxshim_state_new(infer(op, [1], start=1, tag=2), False, state) == c.MXSHIM_OK
+    assert run(infer(op, [1], tag=2, start=1), state[0], f32(1), y) == c.MXSHIM_OK
+    assert run(infer(op, [1], tag=1, start=2), state[0], f32(1), y) == c.MXSHIM_OTHER_STATE
+    assert c.mxshim_owner_free(state[0]) == c.MXSHIM_OK and y[0] == 2
 
 
 def test_outputs_are_zeroed_unless_that_is_skipped(library_path):

@@ -65,8 +65,11 @@ int mxshim_state_new(const MXShimPlan *plan, int any_shape, MXShimOwner **state)
 
 /* Runs the kernel. `data` has the address of each input and then of each output: contiguous in C
  * order and aligned to 16 bytes, with none that is written overlapping another. With no `state`, a
- * stateful operator gets one for this call alone. */
+ * stateful operator's forward gets one for this call alone. */
 int mxshim_run(const MXShimPlan *plan, MXShimOwner *state, void *const *data);
+
+/* Gives the calling thread's kernels the RNG states that MXNet has for `seed`. */
+int mxshim_seed(uint32_t seed);
 
 /* A status names the fields of MXShimFault that it sets. */
 enum {
@@ -80,7 +83,7 @@ enum {
   MXSHIM_NEGATIVE_WORKSPACE, /* got: the bytes asked for */
   MXSHIM_NOT_OFFERED,        /* detail: the service asked for; got: its first argument */
   /* The file is no operator library. */
-  MXSHIM_CANNOT_OPEN,        /* detail: from dlerror */
+  MXSHIM_CANNOT_OPEN,        /* detail: why */
   MXSHIM_MISSING_EXPORT,     /* detail: its name; got: the ABI version, or 0 */
   MXSHIM_UNKNOWN_ABI,        /* got */
   /* The library's answer makes no sense. */
@@ -106,7 +109,7 @@ enum {
   MXSHIM_WRONG_SHAPE,        /* index, shape: the one wanted */
   MXSHIM_WRONG_STORAGE,      /* index, got, wanted */
   MXSHIM_NOT_SPARSE_SHAPE,   /* index, shape; got: a storage that cannot have that shape */
-  MXSHIM_WRONG_ARGUMENT,     /* detail: which, and how */
+  MXSHIM_WRONG_ARGUMENT,     /* detail: which, and how; index, if it is a tensor */
   MXSHIM_OTHER_STATE,        /* it belongs to another operator, or to other attributes */
   MXSHIM_STATE_DTYPE,        /* index, got, wanted */
   MXSHIM_STATE_SHAPE,        /* index, shape: the one that it was created for */
@@ -134,6 +137,9 @@ typedef struct {
 /* The calling thread's latest fault, which lasts until its next one or until it is cleared. */
 const MXShimFault *mxshim_fault(void);
 void mxshim_fault_clear(void);
+
+/* Such as "WRONG_SHAPE", or NULL if there is no such status. */
+const char *mxshim_status_name(int status);
 /* end cdef */
 
 #ifdef __cplusplus
