@@ -22,6 +22,7 @@ void mxshim_word_faults_with(char *(*text)(void));
 
 /* These keep rare paths out of the way of the usual one, whose speed follows its size. */
 #define MXSHIM_COLD __attribute__((cold, noinline))
+#define MXSHIM_USUALLY(condition) __builtin_expect(!!(condition), 1)
 #define MXSHIM_RARELY(condition) __builtin_expect(!!(condition), 0)
 MXSHIM_COLD int mxshim_fail(int status, const char *detail);
 

@@ -17,6 +17,13 @@ struct ThreadData {
 };
 extern __thread ThreadData this_thread;
 
+// The empty asm makes the compiler keep the address, which it would otherwise find at each use.
+inline ThreadData &find_this_thread() {
+  ThreadData *thread = &this_thread;
+  __asm__("" : "+r"(thread));
+  return *thread;
+}
+
 // The thread's own states, or else unpredictable ones that no other thread has for as long as this
 // object lives. Throws std::bad_alloc.
 class RngLoan {

@@ -101,8 +101,8 @@ bool zero_outputs(const MXShimPlan &plan, MXShimRun &run) {
   for (int i = 0; i < plan.num_outputs && !plan.options.skip_zeroing; i++) {
     void *data = run.data[plan.num_inputs + i];
     const size_t size = plan.sizes[plan.num_inputs + i];
-    if (!size || (run.zeroed && run.zeroed[i])) continue;
-    if (!run.zero) std::memset(data, 0, size);
+    if (MXSHIM_RARELY(!size || (run.zeroed && run.zeroed[i]))) continue;
+    if (MXSHIM_USUALLY(!run.zero)) std::memset(data, 0, size);
     else if (run.zero(&run, data, size)) return false;
   }
   return true;
@@ -119,11 +119,10 @@ void number_versions(ThreadData &thread, size_t *versions, size_t count) {
   for (size_t i = 0; i < count; i++) versions[i] = thread.next_version++;
 }
 
-inline __attribute__((always_inline)) int compute(const MXShimPlan &plan, void *instance,
-                                                  MXShimRun &run) {
+int compute(const MXShimPlan &plan, void *instance, MXShimRun &run) {
   const MXShimLibrary &library = *plan.op->library;
   const int in = plan.num_inputs, out = plan.num_outputs, count = in + out;
-  ThreadData &thread = this_thread;
+  ThreadData &thread = find_this_thread();
   Scratch<size_t> versions(count);
   number_versions(thread, versions, count);
 
@@ -171,7 +170,8 @@ __attribute__((noinline)) int run_on_new_state(const MXShimPlan &plan, MXShimRun
   return destroyed ? destroyed : computed;
 }
 
-int run_on_state(const MXShimPlan &plan, MXShimOwner *owner, MXShimRun &run) {
+__attribute__((noinline, flatten)) int run_on_state(const MXShimPlan &plan, MXShimOwner *owner,
+                                                    MXShimRun &run) {
   const Lock lock(owner);
   if (lock.status) return mxshim_fail(lock.status, nullptr);
   const State &state = *static_cast<State *>(lock.pointer);
@@ -196,7 +196,9 @@ int mxshim_state_new(const MXShimPlan *plan, int any_shape, MXShimOwner **owner)
   return mxshim_fail(MXSHIM_NO_MEMORY, nullptr);
 }
 
-int mxshim_run_with(const MXShimPlan *plan, MXShimOwner *state, MXShimRun *run) {
+// A small call's time follows the jumps that it takes, so its path is made one function.
+__attribute__((flatten)) int mxshim_run_with(const MXShimPlan *plan, MXShimOwner *state,
+                                             MXShimRun *run) {
   const int status = state                    ? run_on_state(*plan, state, *run)
                      : plan->op->is_stateful ? run_on_new_state(*plan, *run)
                                              : lock_and_compute(*plan, nullptr, *run);

@@ -95,23 +95,14 @@ NOINLINE static PyObject *large_array(PyArray_Descr *dtype, int ndim, const npy_
 static inline PyObject *plain_array(PyArray_Descr *dtype, int ndim, const npy_intp *shape,
                                     size_t size, bool *zeroed) {
   /* A large block that is new comes from the system, whose pages start as zeros. */
-  const bool zero = zeroed && (*zeroed = size >= SMALLEST_KEPT && !kept_block(size));
-  if (size >= SMALLEST_KEPT) return large_array(dtype, ndim, shape, zero);
+  const bool zero = zeroed && (*zeroed = MXSHIM_RARELY(size >= SMALLEST_KEPT) && !kept_block(size));
+  if (MXSHIM_RARELY(size >= SMALLEST_KEPT)) return large_array(dtype, ndim, shape, zero);
   Py_INCREF(dtype);
   return PyArray_SimpleNewFromDescr(ndim, shape, dtype);
 }
 
-PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_t alignment,
-                    bool *zeroed) {
-  npy_intp size = PyDataType_ELSIZE(dtype);
-  for (int axis = 0; axis < ndim; axis++) size *= shape[axis];
-  if (alignment <= _Alignof(max_align_t)) { /* what NumPy's default allocator gives */
-    PyObject *array = plain_array(dtype, ndim, shape, size, zeroed);
-    if (!array || !((uintptr_t)PyArray_DATA((PyArrayObject *)array) & (alignment - 1))) {
-      return array;
-    }
-    Py_DECREF(array);
-  }
+NOINLINE static PyObject *overaligned_array(PyArray_Descr *dtype, int ndim, const npy_intp *shape,
+                                            npy_intp size, size_t alignment, bool *zeroed) {
   size += alignment;
   PyArray_Descr *bytes = PyArray_DescrFromType(NPY_UINT8);
   PyObject *block = plain_array(bytes, 1, &size, size, zeroed);
@@ -125,6 +116,20 @@ PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_
   if (!array) Py_DECREF(block);
   else if (PyArray_SetBaseObject((PyArrayObject *)array, block)) Py_CLEAR(array);
   return array;
+}
+
+PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_t alignment,
+                    bool *zeroed) {
+  npy_intp size = PyDataType_ELSIZE(dtype);
+  for (int axis = 0; axis < ndim; axis++) size *= shape[axis];
+  if (alignment <= _Alignof(max_align_t)) { /* what NumPy's default allocator gives */
+    PyObject *array = plain_array(dtype, ndim, shape, size, zeroed);
+    if (!array || !((uintptr_t)PyArray_DATA((PyArrayObject *)array) & (alignment - 1))) {
+      return array;
+    }
+    Py_DECREF(array);
+  }
+  return overaligned_array(dtype, ndim, shape, size, alignment, zeroed);
 }
 
 /* new_array(shape, dtype, alignment, zero) */

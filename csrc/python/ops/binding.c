@@ -79,8 +79,9 @@ static inline PyObject *call_binding(Binding *self, int keep, enum Need need, Py
   return result;
 }
 
-static PyObject *binding_call(PyObject *object, PyObject *const *args, size_t flagged_count,
-                              PyObject *keywords) {
+/* All that is not marked NOINLINE becomes one function, which spares a small call six frames. */
+__attribute__((flatten)) static PyObject *binding_call(PyObject *object, PyObject *const *args,
+                                                       size_t flagged_count, PyObject *keywords) {
   Binding *self = (Binding *)object;
   const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
   for (Py_ssize_t i = 0; self->observers && i < PyTuple_GET_SIZE(self->observers); i++) {

@@ -102,7 +102,7 @@ enum Read call_read(Call *call, PyObject *const *values, Py_ssize_t count, enum 
     int gpu = MXSHIM_ON_CPU;
     operand_start(operand, value, gpu);
     call->count = first + i + 1;
-    if (PyArray_CheckExact(value) && need != NEEDS_PLAIN) {
+    if (MXSHIM_USUALLY(PyArray_CheckExact(value) && need != NEEDS_PLAIN)) {
       read_array(operand, (PyArrayObject *)value);
     } else {
       const enum Read read = read_other(call, operand, need);
@@ -131,11 +131,13 @@ void call_end(Call *call) {
   for (const Operand *operand = call->operands, *end = operand + call->count; operand < end;
        operand++) {
     Py_XDECREF(operand->held);
-    Py_XDECREF(operand->copy);
+    if (MXSHIM_RARELY(operand->copy)) Py_DECREF(operand->copy);
   }
-  if (call->operands != call->on_stack) PyMem_Free(call->operands);
-  if (call->run.sparse) PyMem_Free(call->run.sparse);
-  Py_XDECREF(call->sparse_outputs);
+  if (MXSHIM_RARELY(call->operands != call->on_stack)) PyMem_Free(call->operands);
+  if (MXSHIM_RARELY(call->run.sparse)) {
+    PyMem_Free(call->run.sparse);
+    Py_XDECREF(call->sparse_outputs);
+  }
 }
 
 /* The window owns nothing, and may be on a GPU's memory. */

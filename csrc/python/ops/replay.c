@@ -60,9 +60,9 @@ static bool add_outputs(Call *call, const MXShimPlan *plan, void **data, bool *z
     call->count = first + i + 1;
     zeroed[i] = false, data[first + i] = NULL;
     /* The kernel asks for a sparse output's memory. */
-    if (plan->is_sparse && (output->storage = plan->storage[first + i])) continue;
+    if (MXSHIM_RARELY(plan->is_sparse) && (output->storage = plan->storage[first + i])) continue;
     bool *is_zero = wants_zeros ? zeroed + i : NULL;
-    PyObject *array = call->adapter
+    PyObject *array = MXSHIM_RARELY(call->adapter)
                           ? allocate_foreign(call, output, is_zero)
                           : allocate_numpy(spec, plan->options.alignment, is_zero, &output->data);
     if (!(output->owner = output->held = array)) return false;
@@ -114,7 +114,7 @@ static bool run_kernel(Call *call, const MXShimPlan *plan) {
   PyObject *owner = call->state, *views = NULL;
   if (MXSHIM_RARELY(call->gpu >= 0) && !launch_begin(call, &owner)) return false;
   if (owner && !Py_IS_TYPE(owner, &OwnerType)) return PyErr_BadArgument();
-  if (call->plan->is_python) {
+  if (MXSHIM_RARELY(call->plan->is_python)) {
     if (!(views = lasting_views(call))) return false;
     call->run.holders = (void **)PySequence_Fast_ITEMS(views), call->run.num_holders = call->count;
   }
@@ -170,7 +170,7 @@ static PyObject *result_of(Call *call) {
 static PyObject *run_plan(Call *call) {
   const MXShimPlan *plan = call->plan->native;
   const int count = plan->num_inputs + plan->num_outputs;
-  if (plan->is_sparse && call->adapter) {
+  if (MXSHIM_RARELY(plan->is_sparse) && call->adapter) {
     return refuse(call, MXSHIM_SPARSE_RESULT_FOR_FOREIGN, 0, 0), NULL;
   }
   bool stages = call->keep == MXSHIM_KEEP_COPIES;
@@ -183,13 +183,13 @@ static PyObject *run_plan(Call *call) {
   for (int i = 0; i < call->count; i++) data[i] = call->operands[i].data;
   call->run.data = data;
   if (!call->has_out && !add_outputs(call, plan, data, zeroed)) return NULL;
-  if (plan->is_sparse && !prepare_sparse(call)) return NULL;
+  if (MXSHIM_RARELY(plan->is_sparse) && !prepare_sparse(call)) return NULL;
 
   if (MXSHIM_RARELY(call->gpu >= 0) && !launch_enter(call)) return NULL;
-  bool ok =
-      (!stages || stage(call, data)) && run_kernel(call, plan) && (!stages || copy_back(call));
+  bool ok = (MXSHIM_USUALLY(!stages) || stage(call, data)) && run_kernel(call, plan) &&
+            (MXSHIM_USUALLY(!stages) || copy_back(call));
   if (MXSHIM_RARELY(call->gpu >= 0)) ok &= launch_leave(call);
-  if (call->adapter && call->adapter->wrote && (call->has_out || plan->mutates)) {
+  if (MXSHIM_RARELY(call->adapter) && call->adapter->wrote && (call->has_out || plan->mutates)) {
     ok &= report_writes(call);
   }
   return ok ? result_of(call) : NULL;
@@ -230,4 +230,4 @@ NOINLINE static PyObject *run_and_keep(Call *call) {
   return record;
 }
 
-PyObject *replay(Call *call) { return call->keep ? run_and_keep(call) : run_plan(call); }
+PyObject *replay(Call *call) { return MXSHIM_RARELY(call->keep) ? run_and_keep(call) : run_plan(call); }

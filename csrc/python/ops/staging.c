@@ -78,7 +78,7 @@ bool choose_staged(Call *call, bool *any) {
   for (int i = 0; i < call->count; i++) {
     Operand *operand = call->operands + i;
     bool staged = !has_kernel_layout(call, operand) || call->keep == MXSHIM_KEEP_COPIES;
-    if (written[i]) {
+    if (MXSHIM_RARELY(written[i])) {
       if (!check_writable(call, i)) return false;
       const bool is_input = i < call->num_inputs;
       /* Copies go back in order, so an output must be one too if it is to win over an input. */
@@ -86,7 +86,7 @@ bool choose_staged(Call *call, bool *any) {
                overlaps_another(call, operand);
       staged_a_mutated_input |= staged && is_input;
     }
-    if (staged) operand->flags |= STAGED, *any = true;
+    if (MXSHIM_RARELY(staged)) operand->flags |= STAGED, *any = true;
   }
   return true;
 }
