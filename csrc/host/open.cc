@@ -68,7 +68,9 @@ int mxshim_dlopen(const char *path, void **handle) {
     struct stat file;
     // A name with no slash is for the loader to search for.
     if (std::strchr(path, '/') && !stat(path, &file)) {
-      if (!S_ISREG(file.st_mode)) return mxshim_fail(MXSHIM_CANNOT_OPEN, "it is not a regular file");
+      if (!S_ISREG(file.st_mode)) {
+        return mxshim_fail(MXSHIM_CANNOT_OPEN, "it is not a regular file");
+      }
       if (is_truncated(path, file.st_size)) {
         const std::string cause = "it is truncated, at " + std::to_string(file.st_size) + " bytes";
         return mxshim_fail(MXSHIM_CANNOT_OPEN, cause.c_str());

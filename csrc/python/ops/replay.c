@@ -230,4 +230,6 @@ NOINLINE static PyObject *run_and_keep(Call *call) {
   return record;
 }
 
-PyObject *replay(Call *call) { return MXSHIM_RARELY(call->keep) ? run_and_keep(call) : run_plan(call); }
+PyObject *replay(Call *call) {
+  return MXSHIM_RARELY(call->keep) ? run_and_keep(call) : run_plan(call);
+}
