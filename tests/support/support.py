@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def counters(lib):
 
 def cuda_library(pytestconfig, source):
     """Build a .cu file, or skip the test where that cannot be done."""
-    if not shutil.which(os.environ.get("NVCC", "nvcc")):
+    if not shutil.which(shlex.split(os.environ.get("NVCC", "nvcc"))[0]):
         pytest.skip("needs nvcc")
     try:
         return build_cached(pytestconfig.cache, source)
