@@ -12,6 +12,7 @@ from mxshim import _fastcall
 from mxshim._fastcall import Plan
 from mxshim.abi import address_of
 from mxshim.arrays import choose_adapter
+from mxshim.arrays.adapter import ON_CPU
 from mxshim.host import attrs, messages
 from mxshim.host.sparse_outputs import SparseOutputs
 from mxshim.loader.registry import Registration
@@ -42,13 +43,13 @@ class LoadedOp(_fastcall.LoadedOp):
         self.name, self.origin = registration.name, origin
         return self
 
-    def plan_for_specs(self, attrs: attrs.Attrs, specs: Iterable[Spec], gpu: int = -1) -> Plan:
+    def plan_for_specs(self, attrs: attrs.Attrs, specs: Iterable[Spec], gpu: int = ON_CPU) -> Plan:
         return self.plan(attrs, tuple(map(TensorSpec._make, specs)), gpu)
 
     @property
     def some_device(self) -> int:
         """A device that it has a kernel for. Inference gives the same outputs on every one."""
-        return -1 if "cpu" in self.registration.devices else 0
+        return ON_CPU if "cpu" in self.registration.devices else 0
 
 
 def require_dense(plan: Plan) -> Plan:

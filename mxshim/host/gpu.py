@@ -73,10 +73,8 @@ class Launcher(_fastcall.Launcher):
     def __new__(cls, plan: Plan, adapter: GpuAdapter) -> "Launcher":
         gpu = plan.gpu
         assert gpu is not None
-        memory, runtime = (
-            Memory(adapter, gpu, plan.alignment),
-            plan.registration.library.cuda_runtime,
-        )
+        memory = Memory(adapter, gpu, plan.alignment)
+        runtime = plan.registration.library.cuda_runtime
         self = super().__new__(
             cls,
             driver.table(gpu),

@@ -175,10 +175,8 @@ def _of_inputs(fault: Fault, call: FailedCall, name: str) -> BaseException | Non
         )
     if fault.position >= min(call.num_inputs, len(call.operands)):
         return None
-    subject, (shape, dtype, *_) = (
-        f"{name}: {call.role(fault.position)}",
-        call.operands[fault.position],
-    )
+    subject = f"{name}: {call.role(fault.position)}"
+    shape, dtype, *_ = call.operands[fault.position]
     match fault.status:
         case lib.MXSHIM_UNSUPPORTED_DTYPE:
             return TypeError(f"{subject} has dtype {dtype}; operators take {SUPPORTED}")
@@ -204,10 +202,8 @@ def _of_inputs(fault: Fault, call: FailedCall, name: str) -> BaseException | Non
 
 
 def _of_answers(fault: Fault, call: FailedCall, name: str) -> BaseException | None:
-    gave, role = (
-        f"{name}: its {fault.phase} gave",
-        call._replace(has_out=False).role(fault.position),
-    )
+    gave = f"{name}: its {fault.phase} gave"
+    role = call._replace(has_out=False).role(fault.position)
     match fault.status:
         case lib.MXSHIM_BAD_COUNT if fault.phase == "mutateInputs":
             return OpError(f"{gave} a list of {fault.got} inputs")

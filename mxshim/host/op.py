@@ -60,7 +60,7 @@ class Op(_fastcall.Binding):
     def vjp(self, /, *inputs: Any, **attributes: Any) -> tuple[Any, Pullback]:
         """Return the result, and a pullback that maps its gradients to those of the inputs."""
         if "out" in attributes:
-            self._pack("vjp", attributes)
+            self._pack("vjp", attributes)  # This raises the error for out=.
         return record(self, inputs, attributes)
 
     def create_state(self, /, *inputs: Any, any_shape: bool = False, **attributes: Any) -> State:

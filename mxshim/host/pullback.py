@@ -79,7 +79,8 @@ def record(
     elif plan.is_sparse:
         watched = [part for each in kept for part in _parts(each) if part is not None]
     pullback._plan, pullback._adapter = plan, adapter
-    pullback._kept, pullback._watched = kept, watched
+    # An adapter's views are taken again for each use, as their memory may have moved.
+    pullback._kept, pullback._watched = kept, () if adapter else watched
     pullback._fingerprint = fingerprint(*watched)
     return result, pullback
 

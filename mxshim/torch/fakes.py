@@ -10,6 +10,7 @@ from mxshim.arrays.torch import torch_adapter
 from mxshim.errors import OpError
 from mxshim.host.attrs import Attrs
 from mxshim.host.binding import LoadedOp
+from mxshim.host.messages import with_role
 from mxshim.tensor import Spec
 
 # Other sizes to try in place of the k-th distinct symbol: start + step * k. Odd, far apart, and
@@ -23,7 +24,7 @@ def outputs(op: LoadedOp, attrs: Attrs, inputs: Sequence[Tensor]) -> list[Tensor
         try:
             dtypes.append(adapter.dtype_of(tensor))
         except TypeError as error:
-            raise TypeError(f"{op.name}: input {index} {error}") from None
+            raise with_role(op.name, f"input {index}", error) from None
 
     def infer(size_of: Any) -> tuple[Spec, ...]:
         shapes = [tuple(map(size_of, each.shape)) for each in inputs]
