@@ -4,8 +4,8 @@
 #define MXSHIM_PYTHON_OPS_OPS_H_
 
 #include "python/fastcall.h"
+#include "python/ops/loaded_op.h"
 #include "python/ops/statuses.h"
-#include "python/ops/table.h"
 
 extern PyTypeObject AdapterType, BindingType, LauncherType, LoadedOpType, PlanType;
 
@@ -49,36 +49,10 @@ typedef struct {
 /* The fields of mxshim.arrays.adapter.Reading, a tuple, that only a sparse operand needs. */
 enum { READING_INDICES = 6, READING_INDPTR };
 
-/* The leading fields of mxshim.loader.registry.Registration, a tuple. */
-enum { REGISTRATION_NAME, REGISTRATION_DEFINITION };
-
-typedef struct Plan {
-  PyObject_HEAD
-  MXShimPlan *native;
-  PyObject *registration, *attrs;
-  struct Plan *backward;      /* the latest, or NULL */
-  PyObject *launcher;         /* on a GPU */
-  PyObject *inputs, *outputs; /* as Python's specs, once they have been asked for */
-  bool is_python;
-  bool leaks_unannounced;     /* its library cannot destroy states, and no warning has said so */
-} Plan;
-
-/* An operator under one set of load options, with the tables that all its bindings share. */
-typedef struct {
-  PyObject_HEAD
-  const MXShimOp *native;
-  MXShimOptions options;
-  PyObject *registration;
-  Table spellings; /* from keywords to attributes, as bytes */
-  Table plans;     /* from attributes and an operand signature to a Plan */
-  PyObject *latest_keywords; /* see attrs.c */
-  Plan *latest;    /* of those for dense tensors on the CPU, or NULL */
-} LoadedOp;
-
 enum { OPERANDS_ON_STACK = 8 };
 
 /* One call, from the reading of its operands to its result. It borrows all but what says "held". */
-typedef struct {
+typedef struct Call {
   MXShimRun run; /* first, so that the host's callbacks can find the rest */
   PyObject *registration, *attrs;
   Plan *plan, *creator;
@@ -160,9 +134,6 @@ static inline Py_ssize_t find_keyword(PyObject *keywords, const char *wanted) {
   }
   return -1;
 }
-
-/* loaded_op.c. A call whose `num_inputs` is -1 asks for the operator's arity alone. */
-Plan *plan_for(LoadedOp *op, Call *call);
 
 /* plan.c */
 Plan *plan_wrap(MXShimPlan *native, const Call *call); /* takes over `native` */
