@@ -1,4 +1,4 @@
-"""The manual's Python runs, and its C is quoted from the real headers."""
+"""The manual's Python runs, its links resolve, and its C is quoted from the real headers."""
 
 import importlib.util
 import re
@@ -19,7 +19,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+# The walkthrough's scripts each need a process of their own, which test_walkthrough.py gives them.
+WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.stem != "walkthrough"]
+
+
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
 def test_python_examples_run(page, tmp_path):
     code = "\n".join(blocks(page, "python"))
     imported = " ".join(re.findall(r"^\s*(?:import|from) .*", code, re.MULTILINE))
@@ -35,6 +39,35 @@ def test_c_declarations_are_the_headers_own():
     headers = "".join(path.read_text() for path in ROOT.glob("csrc/include/mxshim/*.h"))
     quoted = [block for page in PAGES for block in blocks(page, "c")]
     assert quoted and [block for block in quoted if block not in headers] == []
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """The page's headings, as GitHub spells them in a link."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def broken_links(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield f"{name}#{anchor}"
+
+
+def test_links_resolve(tmp_path):
+    pages = {*PAGES, *ROOT.glob("*.md")}
+    assert [(page.name, link) for page in pages for link in broken_links(page)] == []
+    (planted := tmp_path / "a.md").write_text("# It's here\n[1](#its-here) [2](a.md#no) [3](b.md)")
+    assert list(broken_links(planted)) == ["a.md#no", "b.md#"]
+
+
+def test_the_readme_lists_every_page():
+    table = PAGES[0].read_text().partition("\n## Manual\n")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
 
 
 TYPED = """
