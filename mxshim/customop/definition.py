@@ -1,7 +1,6 @@
 """A CustomOpProp as a definition of the provider's."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from inspect import Parameter
 from types import FunctionType, ModuleType
@@ -17,6 +16,7 @@ from mxshim.host.attrs import Attrs, spell
 from mxshim.provider.attributes import Attributes
 from mxshim.provider.definition import HOOKS, Definition, Settings
 from mxshim.provider.forms import INPUTS, signature_of
+from mxshim.signatures import read_signature
 
 _HOOKS = {
     **dict.fromkeys(HOOKS),  # `settings` gives the arity.
@@ -33,13 +33,13 @@ class PropDefinition(Definition):
     has_backward = True
 
     def __init__(self, name: str, prop: type[CustomOpProp], refresh: Callable[[], None]) -> None:
-        own = dict(list(inspect.signature(prop.__init__).parameters.items())[1:])
+        own = dict(list(read_signature(prop.__init__).parameters.items())[1:])
         ignored = {key: Parameter(key, Parameter.KEYWORD_ONLY, default="") for key in _FOR_MXNET}
         as_text = [
             each.replace(annotation=str, default=each.empty if each.default is each.empty else "")
             for each in {**own, **ignored}.values()
         ]
-        training = inspect.signature(Driver.forward).parameters["training"]
+        training = read_signature(Driver.forward).parameters["training"]
         super().__init__(name, Driver, Attributes(name, prop, as_text), _HOOKS, training)
         self.stateful = self.takes_lists = self.hears_of_records = True
         self.prop, self.source, self._refresh = prop, [prop, {}], refresh

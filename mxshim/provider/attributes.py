@@ -2,7 +2,6 @@
 
 import difflib
 import inspect
-import types
 import typing
 from collections.abc import Callable, Collection, Iterable
 from inspect import Parameter
@@ -11,20 +10,15 @@ from typing import Any
 from mxshim.host import attrs
 from mxshim.provider.convert import REFUSALS, converter
 from mxshim.provider.spelling import faithful_text
+from mxshim.signatures import read_signature, resolve
 
 _MODE = (bool | None, converter(bool | None))
 
 
 def annotation_of(function: Callable[..., Any], parameter: Parameter) -> Any:
-    """Resolve only this annotation, as the others may name what only a type checker imports."""
     if parameter.annotation is Parameter.empty:
         return str if isinstance(parameter.default, str) else Any
-    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
-    try:
-        namespace = getattr(inspect.unwrap(function), "__globals__", {})
-        return typing.get_type_hints(holder, namespace)["it"]
-    except NameError as error:
-        raise TypeError(f"its annotation cannot be resolved: {error}") from None
+    return resolve(parameter.annotation, function)
 
 
 class Attributes:
@@ -114,7 +108,7 @@ def taking_its_attributes(hook: Any) -> Callable[..., Any]:
     """Turn `hook`, or a constant, into `f(values, *args)`, passing only the attributes it names."""
     if not callable(hook):
         return lambda values, *args: hook
-    parameters = inspect.signature(hook).parameters
+    parameters = read_signature(hook).parameters
     if any(each.kind is Parameter.VAR_KEYWORD for each in parameters.values()):
         return lambda values, *args: hook(*args, **values)
     positional = [name for name, each in parameters.items() if each.kind < Parameter.VAR_POSITIONAL]

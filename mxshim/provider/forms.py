@@ -14,6 +14,7 @@ from mxshim.provider.attributes import Attributes, annotation_of, taking_its_att
 from mxshim.provider.convert import converter
 from mxshim.provider.definition import HOOKS, Definition, Settings
 from mxshim.provider.stateful import StatefulOp
+from mxshim.signatures import read_signature
 
 INPUTS = Parameter("inputs", Parameter.VAR_POSITIONAL)
 
@@ -31,9 +32,9 @@ class ClassDefinition(Definition):
         for hook in HOOKS:
             if isinstance(inspect.getattr_static(cls, hook), property | FunctionType):
                 raise TypeError(f"{name}: {hook} runs before any state exists; use @classmethod")
-        parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+        parameters = list(read_signature(cls.__init__).parameters.values())[1:]
         hooks = {hook: getattr(cls, hook) for hook in HOOKS}
-        training = inspect.signature(cls.forward).parameters.get("training")
+        training = read_signature(cls.forward).parameters.get("training")
         super().__init__(name, cls, Attributes(name, cls.__init__, parameters), hooks, training)
         self.stateful = self.takes_lists = True
         self.any_order = bool(cls.any_order)
@@ -48,7 +49,7 @@ class ClassDefinition(Definition):
 
 class FunctionDefinition(Definition):
     def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        by_name = inspect.signature(function).parameters
+        by_name = read_signature(function).parameters
         parameters, training = list(by_name.values()), by_name.get("training")
         self.takes_lists = list(by_name)[:2] == ["inputs", "outputs"]
         if self.takes_lists:
