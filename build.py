@@ -98,12 +98,16 @@ class BuildExt(build_ext):
 
     def _build(self, sources: list[Path], target: str, flags: list[str], link: list[str]) -> None:
         objects = []
-        for suffix, standard in STANDARDS.items():
+        for path in sorted(each for each in sources if each.suffix in STANDARDS):
+            own = [STANDARDS[path.suffix], *self.flags, *flags]
+            if path.is_relative_to(CSRC / "python"):
+                # Python's feature macros must come before every system header, or they clash.
+                own += ["-include", "pyconfig.h"]
             objects += self.compiler.compile(
-                sorted(str(path) for path in sources if path.suffix == suffix),
+                [str(path)],
                 output_dir=self.build_temp,
                 include_dirs=[str(CSRC), str(CSRC / "include")],
-                extra_postargs=[standard, *self.flags, *flags, "-isystem", numpy.get_include()],
+                extra_postargs=[*own, "-isystem", numpy.get_include()],
             )
         self.compiler.link_shared_object(
             objects,
