@@ -5,6 +5,9 @@
 
 enum { MXSHIM_NUM_LANES = 32, MXSHIM_CACHE_LINE = 64 };
 
+#ifdef __cplusplus
+extern "C"
+#endif
 int mxshim_lane(void);
 
 #endif

@@ -9,6 +9,7 @@
 #include <random>
 #include <utility>
 
+#include "core/lanes.h"
 #include "host/guard.h"
 
 namespace mxshim {
@@ -56,11 +57,15 @@ namespace {
 // the rest borrow one for each call, so memory follows the calls at once and not the threads.
 constexpr int kMostKeepers = 2;
 std::atomic<int> num_keepers;
-std::atomic<RngStates *> spare[256];
+constexpr int kSparesInLane = MXSHIM_CACHE_LINE / sizeof(void *);
+constexpr int kNumSpares = MXSHIM_NUM_LANES * kSparesInLane;
+alignas(MXSHIM_CACHE_LINE) std::atomic<RngStates *> spare[kNumSpares];
 pthread_key_t lets_go_at_thread_exit;
 
+// Each thread starts its search in its own lane, where it has most likely left a set.
 RngStates *borrow() {
-  for (auto &slot : spare) {
+  for (int i = 0, first = mxshim_lane() * kSparesInLane; i < kNumSpares; i++) {
+    auto &slot = spare[(first + i) % kNumSpares];
     if (!slot.load(std::memory_order_relaxed)) continue;
     if (RngStates *states = slot.exchange(nullptr)) return states;
   }
@@ -68,9 +73,9 @@ RngStates *borrow() {
 }
 
 void give_back(RngStates *states) {
-  for (auto &slot : spare) {
+  for (int i = 0, first = mxshim_lane() * kSparesInLane; i < kNumSpares; i++) {
     RngStates *empty = nullptr;
-    if (slot.compare_exchange_strong(empty, states)) return;
+    if (spare[(first + i) % kNumSpares].compare_exchange_strong(empty, states)) return;
   }
   delete states;
 }

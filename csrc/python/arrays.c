@@ -2,15 +2,17 @@
  *
  * malloc hands large blocks back to the system, and a loop would then spend more on page faults
  * than on its kernels. So a few freed blocks are kept, of sizes that have been freed before. */
-#include "python/fastcall.h"
+#include "python/threads.h"
 
 enum { SMALLEST_KEPT = 1 << 18, MOST_KEPT = 1 << 28, SLOTS = 8 };
 
-/* Newest first. A slot with no block only remembers a size. The GIL guards these. */
+/* Newest first. A slot with no block only remembers a size. The recycler's lock guards these, and
+ * NumPy allocates and frees only on a thread that may call Python. */
 static struct Slot {
   void *block;
   size_t size;
 } slots[SLOTS];
+static PyObject *recycler;
 static PyDataMemAllocator numpys;
 
 static void give_back(struct Slot *slot) {
@@ -18,32 +20,35 @@ static void give_back(struct Slot *slot) {
   slot->block = NULL;
 }
 
-static struct Slot *kept_block(size_t size) {
-  for (struct Slot *slot = slots; slot < slots + SLOTS; slot++) {
-    if (slot->block && slot->size == size) return slot;
+/* Gives a kept block of this size, or NULL. Unless `takes`, the answer is only a hint. */
+static void *kept_block(size_t size, bool takes) {
+  void *block = NULL;
+  LOCKED(recycler) {
+    for (struct Slot *slot = slots; !block && slot < slots + SLOTS; slot++) {
+      if (slot->size == size && (block = slot->block) && takes) slot->block = NULL;
+    }
   }
-  return NULL;
+  return block;
 }
 
 /* After a failure, every kept block goes back, for the sake of the caller's next try. */
 static void *or_give_all_back(void *block) {
-  for (int i = 0; !block && i < SLOTS; i++) give_back(slots + i);
-  return block;
+  if (block) return block;
+  LOCKED(recycler) {
+    for (int i = 0; i < SLOTS; i++) give_back(slots + i);
+  }
+  return NULL;
 }
 
 static void *take(void *context, size_t size) {
-  struct Slot *slot = kept_block(size);
-  if (!slot) return or_give_all_back(numpys.malloc(context, size));
-  void *block = slot->block;
-  slot->block = NULL;
-  return block;
+  return kept_block(size, true) ?: or_give_all_back(numpys.malloc(context, size));
 }
 
 static void *take_zeroed(void *context, size_t count, size_t size) {
   return or_give_all_back(numpys.calloc(context, count, size));
 }
 
-static void keep(void *Py_UNUSED(context), void *block, size_t size) {
+static void keep_locked(void *block, size_t size) {
   bool recurs = false;
   int last = SLOTS - 1; /* the slot to do without: an empty one for this size, or else the oldest */
   for (int i = 0; i < SLOTS; i++) {
@@ -60,19 +65,21 @@ static void keep(void *Py_UNUSED(context), void *block, size_t size) {
   }
 }
 
-static PyObject *recycler(void) {
+static void keep(void *Py_UNUSED(context), void *block, size_t size) {
+  LOCKED(recycler) keep_locked(block, size);
+}
+
+bool make_recycler(void) {
   static PyDataMem_Handler handler = {.name = "mxshim", .version = 1};
-  static PyObject *capsule;
-  if (capsule) return capsule;
   const PyDataMem_Handler *usual = PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler");
   numpys = usual->allocator;
   handler.allocator = (PyDataMemAllocator){numpys.ctx, take, take_zeroed, numpys.realloc, keep};
-  return capsule = PyCapsule_New(&handler, "mem_handler", NULL);
+  return (recycler = PyCapsule_New(&handler, "mem_handler", NULL));
 }
 
 NOINLINE static PyObject *large_array(PyArray_Descr *dtype, int ndim, const npy_intp *shape,
                                       bool zero) {
-  PyObject *ours = recycler(), *theirs = ours ? PyDataMem_GetHandler() : NULL;
+  PyObject *ours = recycler, *theirs = PyDataMem_GetHandler();
   if (!theirs) return NULL;
   Py_DECREF(theirs);
   /* A program's own allocator stays. Ours is current only if there was no memory to undo that. */
@@ -95,8 +102,9 @@ NOINLINE static PyObject *large_array(PyArray_Descr *dtype, int ndim, const npy_
 static inline PyObject *plain_array(PyArray_Descr *dtype, int ndim, const npy_intp *shape,
                                     size_t size, bool *zeroed) {
   /* A large block that is new comes from the system, whose pages start as zeros. */
-  const bool zero = zeroed && (*zeroed = MXSHIM_RARELY(size >= SMALLEST_KEPT) && !kept_block(size));
-  if (MXSHIM_RARELY(size >= SMALLEST_KEPT)) return large_array(dtype, ndim, shape, zero);
+  const bool is_large = MXSHIM_RARELY(size >= SMALLEST_KEPT);
+  const bool zero = zeroed && (*zeroed = is_large && !kept_block(size, false));
+  if (is_large) return large_array(dtype, ndim, shape, zero);
   Py_INCREF(dtype);
   return PyArray_SimpleNewFromDescr(ndim, shape, dtype);
 }

@@ -45,7 +45,20 @@ PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last
 }
 
 PyObject *alloc_vectorcallable(PyTypeObject *type) {
-  /* Before Python 3.12, a class statement does not inherit this flag. */
+#if PY_VERSION_HEX < 0x030c0000 /* A class statement does not inherit this flag. */
   if (type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+#endif
   return type->tp_alloc(type, 0);
+}
+
+/* Without a GIL, threads that call one object would queue to write its reference count. The
+ * interpreter stops counting its own references to this one, as it does for functions, and only the
+ * collector frees it. */
+PyObject *defer_reference_count(PyObject *Py_UNUSED(module), PyObject *object) {
+#ifdef Py_GIL_DISABLED
+  PyUnstable_Object_EnableDeferredRefcount(object);
+#else
+  (void)object;
+#endif
+  Py_RETURN_NONE;
 }

@@ -28,6 +28,7 @@ bool call_finally(PyObject *function, PyObject *const *args, size_t count);
 PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last,
                               PyObject *const *args, Py_ssize_t num_positional, PyObject *keywords);
 PyObject *alloc_vectorcallable(PyTypeObject *type);
+PyObject *defer_reference_count(PyObject *module, PyObject *object);
 #define NOINLINE __attribute__((noinline)) /* for what most calls skip */
 #define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
@@ -46,8 +47,12 @@ static inline int holds(PyObject *test, PyObject *argument) {
   return truth;
 }
 
+/* Sets `*name` once, even if threads race to. */
 static inline bool intern(PyObject **name, const char *text) {
-  return *name || (*name = PyUnicode_InternFromString(text));
+  if (MXSHIM_USUALLY(__atomic_load_n(name, __ATOMIC_ACQUIRE))) return true;
+  PyObject *unset = NULL, *made = PyUnicode_InternFromString(text);
+  if (made) __atomic_compare_exchange_n(name, &unset, made, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+  return made != NULL;
 }
 
 /* Declares a list that lasts for the scope. A long one is on the heap, as a call may have thousands
@@ -75,7 +80,9 @@ extern PyTypeObject OwnerType;
 PyObject *owner_wrap(MXShimOwner *native, PyObject *maker);
 PyObject *own(PyObject *module, PyObject *args);
 
-/* arrays.c. With `zeroed`, the array gets zeros if they are free, and `*zeroed` says if it did. */
+/* arrays.c */
+bool make_recycler(void);
+/* With `zeroed`, the array gets zeros if they are free, and `*zeroed` says if it did. */
 PyObject *array_new(PyArray_Descr *dtype, int ndim, const npy_intp *shape, size_t alignment,
                     bool *zeroed);
 PyObject *array_for_python(PyObject *module, PyObject *args);

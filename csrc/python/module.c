@@ -14,6 +14,7 @@ static PyMethodDef functions[] = {
     {"bind_packed", packed_bind, METH_VARARGS, "Take the packed runtime and Python's conversions."},
     {"share", packed_share, METH_VARARGS, "Give C a reference to an extension object."},
     {"object_at", object_at, METH_O, "Give the object that C has a reference to."},
+    {"defer_reference_count", defer_reference_count, METH_O, "Let threads call it unhindered."},
     {0},
 };
 
@@ -21,7 +22,10 @@ PyMODINIT_FUNC PyInit__fastcall(void) {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "mxshim._fastcall",
                                    .m_size = -1, .m_methods = functions};
   import_array();
-  PyObject *module = PyModule_Create(&definition);
+  PyObject *module = make_recycler() ? PyModule_Create(&definition) : NULL;
+#ifdef Py_GIL_DISABLED
+  if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED)) Py_CLEAR(module);
+#endif
   PyTypeObject *types[] = {&OwnerType, &NamespaceType, &ProgramType, &KernelType, &FunctionType};
   for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++) {
     if (PyModule_AddType(module, types[i])) Py_CLEAR(module);

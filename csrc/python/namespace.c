@@ -1,6 +1,6 @@
-/* A base class that calls `self._missing(name)` for an attribute that is not there. A __getattr__
- * would do the same, but slows every lookup that succeeds by a sixth of a small call. */
-#include "python/fastcall.h"
+/* A base class that calls `self._missing(name)` for an attribute that is not there. Before Python
+ * 3.12, a __getattr__ would slow every lookup that succeeds by a sixth of a small call. */
+#include "python/threads.h"
 
 #include <stddef.h>
 
@@ -11,7 +11,7 @@ typedef struct {
 
 static PyObject *namespace_getattr(PyObject *self, PyObject *name) {
   PyObject *dict = ((Namespace *)self)->dict;
-  PyObject *value = dict ? Py_XNewRef(PyDict_GetItemWithError(dict, name)) : NULL;
+  PyObject *value = dict ? dict_get(dict, name) : NULL;
   if (value || PyErr_Occurred()) return value;
   value = PyObject_GenericGetAttr(self, name);
   if (value || !PyErr_ExceptionMatches(PyExc_AttributeError)) return value;

@@ -1,6 +1,5 @@
 """An adapter for each type of array. Nothing here imports a framework before its arrays appear."""
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +10,12 @@ from mxshim.arrays import dlpack, plain
 from mxshim.arrays.adapter import Adapter, Reading
 from mxshim.arrays.cupy import CuPy
 from mxshim.arrays.torch import torch_adapter
+from mxshim.once import once
 from mxshim.sparse import storage_of
 from mxshim.tensor import TensorSpec
 
 # The types of one library share an adapter, which is how a call knows that they may be mixed.
-_jax, _cupy = functools.cache(dlpack.Jax), functools.cache(CuPy)
-_other = functools.cache(dlpack.DLPack)
+_jax, _cupy, _other = once(dlpack.Jax), once(CuPy), once(dlpack.DLPack)
 _BY_PACKAGE: dict[str, Callable[[], Adapter]] = {
     "torch": torch_adapter,
     "cupy": lambda: _cupy(sys.modules["cupy"]),

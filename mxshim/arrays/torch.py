@@ -9,6 +9,7 @@ from typing import Any
 
 from mxshim.arrays.adapter import ON_CPU, GpuAdapter, Reading, window
 from mxshim.dtype import DTYPE_OF_CODE, SUPPORTED, DType
+from mxshim.once import once
 from mxshim.tensor import Array, Spec
 
 
@@ -109,4 +110,4 @@ class Torch(GpuAdapter):
             return super().block(size, gpu)
 
 
-torch_adapter = functools.cache(Torch)
+torch_adapter = once(Torch)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from mxshim import _fastcall
 from mxshim.errors import OpError
@@ -36,7 +36,18 @@ class GraphTransform:
         return f"<mxshim {self.kind} {self.name}>"
 
 
-class Library(_fastcall.Namespace):
+if sys.version_info < (3, 12):
+    _Namespace = _fastcall.Namespace
+else:
+
+    class _Namespace:
+        """The interpreter's own lookup is the faster here, and spares threads a shared count."""
+
+        def __getattr__(self, name: str) -> Any:
+            return type(self)._missing(self, name)  # type: ignore[attr-defined]
+
+
+class Library(_Namespace):
     """A loaded library. Each operator is an attribute, and an item of `ops`."""
 
     path: Path

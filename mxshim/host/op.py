@@ -28,6 +28,7 @@ class Op(_fastcall.Binding):
             vars(self)["__signature__"] = definition.signature
             own = inspect.cleandoc(definition.target.__doc__ or "")
             self.__doc__ = f"{op.name}{definition.signature}\n\n{own}".rstrip()
+        _fastcall.defer_reference_count(self)
         return self
 
     @property

@@ -22,7 +22,7 @@ def native_library() -> NativeLibrary:
     """Call this with `mxshim.loader.shared_object.lock` held."""
     entries.start()
     library, _ = open_library(Path(os.path.abspath(_native.__file__)), None)
-    # Operators call each other, and the GIL already guards what they share.
+    # Operators call each other, and run side by side as any Python functions do.
     library.native.lock = ffi.NULL
     library.native.is_python = library.is_python = True
     library.native.creator_sees_inputs = False

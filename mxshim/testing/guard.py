@@ -10,6 +10,7 @@ fatal.
 import ctypes
 import mmap
 import signal
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -26,7 +27,8 @@ BEFORE, PAST = "before the start", "past the end"
 _PROT_NONE, _PROT_ANY = 0, mmap.PROT_READ | mmap.PROT_WRITE
 _SA_SIGINFO = 4
 
-_libc = ctypes.PyDLL(None)  # keeps the GIL, so a kernel's threads open a guard one at a time
+_libc = ctypes.PyDLL(None)
+_opening = threading.RLock()  # A kernel's threads open a guard one at a time.
 _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _live: "weakref.WeakSet[Buffer]" = weakref.WeakSet()
 
@@ -88,10 +90,11 @@ class Buffer:
         guard = self._guards[side]
         if not guard.start <= address - self._base < guard.stop:
             return False
-        if side not in self._opened:
-            self._opened.add(side)
-            self._protect(guard, _PROT_ANY)
-            _libc.memset(ctypes.c_void_p(self._base + guard.start), self._pattern, GUARD)
+        with _opening:
+            if side not in self._opened:
+                self._opened.add(side)
+                self._protect(guard, _PROT_ANY)
+                _libc.memset(ctypes.c_void_p(self._base + guard.start), self._pattern, GUARD)
         return True
 
     def _protect(self, span: slice, protection: int) -> None:

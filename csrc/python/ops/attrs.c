@@ -137,6 +137,33 @@ static inline uint64_t *put_value(uint64_t *words, const uint64_t *end, PyObject
   return put_sized(words, end, FLOAT, &((PyFloatObject *)value)->ob_fval, sizeof(double));
 }
 
+/* Waiting for an inner container's lock drops the outer one's, so another thread may change that.
+ * These two then hold each item that could make them wait, and count as they go. */
+static inline uint64_t *put_item(uint64_t *words, const uint64_t *end, PyObject *item) {
+  Py_INCREF(item);
+  words = put_value(words, end, item);
+  Py_DECREF(item);
+  return words;
+}
+
+static uint64_t *put_items(uint64_t *words, const uint64_t *end, int tag, PyObject *sequence) {
+  words = put_pair(words, end, tag, PySequence_Fast_GET_SIZE(sequence));
+  for (Py_ssize_t i = 0; words && i < PySequence_Fast_GET_SIZE(sequence); i++) {
+    words = put_item(words, end, PySequence_Fast_GET_ITEM(sequence, i));
+  }
+  return words;
+}
+
+static uint64_t *put_dict(uint64_t *words, const uint64_t *end, PyObject *dict) {
+  words = put_pair(words, end, DICT, PyDict_GET_SIZE(dict));
+  PyObject *name, *item;
+  for (Py_ssize_t position = 0; words && PyDict_Next(dict, &position, &name, &item);) {
+    words = PyUnicode_CheckExact(name) ? put_value(words, end, name) : NULL;
+    if (words) words = put_item(words, end, item);
+  }
+  return words;
+}
+
 static uint64_t *put_other(uint64_t *words, const uint64_t *end, PyObject *value) {
   PyTypeObject *type = Py_TYPE(value);
   if (type == &PyLong_Type) {
@@ -148,19 +175,11 @@ static uint64_t *put_other(uint64_t *words, const uint64_t *end, PyObject *value
       (PyType_Check(value) && !PyType_HasFeature((PyTypeObject *)value, Py_TPFLAGS_HEAPTYPE))) {
     return put_pair(words, end, CONSTANT, (uintptr_t)value);
   }
-  if (type == &PyTuple_Type || type == &PyList_Type) {
-    const Py_ssize_t size = PySequence_Fast_GET_SIZE(value);
-    words = put_pair(words, end, type == &PyList_Type ? LIST : TUPLE, size);
-    for (Py_ssize_t i = 0; words && i < size; i++) {
-      words = put_value(words, end, PySequence_Fast_GET_ITEM(value, i));
-    }
-    return words;
-  }
-  if (type == &PyDict_Type) {
-    words = put_pair(words, end, DICT, PyDict_GET_SIZE(value));
-    PyObject *name, *item;
-    for (Py_ssize_t position = 0; words && PyDict_Next(value, &position, &name, &item);) {
-      if ((words = put_value(words, end, name))) words = put_value(words, end, item);
+  if (type == &PyTuple_Type) return put_items(words, end, TUPLE, value);
+  if (type == &PyList_Type || type == &PyDict_Type) {
+    const bool is_list = type == &PyList_Type;
+    LOCKED(value) {
+      words = is_list ? put_items(words, end, LIST, value) : put_dict(words, end, value);
     }
     return words;
   }
@@ -179,11 +198,11 @@ static uint64_t *put_other(uint64_t *words, const uint64_t *end, PyObject *value
   return put_pair(words, end, DTYPE, dtype->type_num << 8 | dtype->byteorder);
 }
 
-/* A loop passes the very same objects each time, so an operator holds the latest that it has seen
+/* A loop passes the very same objects each time, so a lane holds the latest that it has seen
  * twice running: a tuple of these three and then the values, if those are all plain. */
 enum { LATEST_ATTRS, LATEST_BASE, LATEST_NAMES, LATEST_VALUES };
 
-static bool hold_latest(LoadedOp *op, PyObject *attrs, PyObject *base, PyObject *keywords,
+static bool hold_latest(Latest *lane, PyObject *attrs, PyObject *base, PyObject *keywords,
                         PyObject *const *values, Py_ssize_t skip) {
   const Py_ssize_t count = PyTuple_GET_SIZE(keywords);
   for (Py_ssize_t i = 0; i < count; i++) {
@@ -194,7 +213,7 @@ static bool hold_latest(LoadedOp *op, PyObject *attrs, PyObject *base, PyObject 
     PyObject *item = i < 0 ? head[LATEST_VALUES + i] : i == skip ? Py_None : values[i];
     PyTuple_SET_ITEM(latest, LATEST_VALUES + i, Py_NewRef(item));
   }
-  Py_XSETREF(op->latest_keywords, latest);
+  slot_put(&lane->keywords, latest);
   return latest != NULL;
 }
 
@@ -210,7 +229,7 @@ static bool are_latest(PyObject *latest, PyObject *base, PyObject *keywords,
   return same;
 }
 
-NOINLINE static PyObject *look_up(LoadedOp *op, PyObject *base, PyObject *keywords,
+NOINLINE static PyObject *look_up(LoadedOp *op, Latest *lane, PyObject *base, PyObject *keywords,
                                   PyObject *const *values, Py_ssize_t skip) {
   uint64_t words[MOST_WORDS], *end = words + MOST_WORDS;
   uint64_t *next = put_sized(words, end, BASE, PyBytes_AS_STRING(base), PyBytes_GET_SIZE(base));
@@ -219,24 +238,34 @@ NOINLINE static PyObject *look_up(LoadedOp *op, PyObject *base, PyObject *keywor
     next = put_value(next, end, values[i]);
   }
   Key key = {words, next ? next - words : 0, 0};
-  PyObject *attrs = next ? table_get(&op->spellings, &key) : NULL;
-  const bool repeats = attrs && op->latest && op->latest->attrs == attrs;
-  if (repeats && !hold_latest(op, attrs, base, keywords, values, skip)) Py_CLEAR(attrs);
+  PyObject *attrs = NULL;
+  LOCKED(op) attrs = next ? table_get(&op->spellings, &key) : NULL;
+  const bool repeats = attrs && atomic_load_explicit(&lane->attrs, memory_order_relaxed) == attrs;
+  atomic_store_explicit(&lane->attrs, attrs, memory_order_relaxed);
+  if (repeats && !hold_latest(lane, attrs, base, keywords, values, skip)) Py_CLEAR(attrs);
   if (attrs || repeats) return attrs;
 
   PyObject *const *fields = PySequence_Fast_ITEMS(op->registration);
   attrs = pack(fields[REGISTRATION_NAME], fields[REGISTRATION_DEFINITION], base, keywords, values,
                skip);
-  if (attrs && next && !table_put(&op->spellings, &key, attrs, PyBytes_GET_SIZE(attrs))) {
-    Py_CLEAR(attrs);
+  if (!attrs || !next) return attrs;
+  LOCKED(op) {
+    if (!table_put(&op->spellings, &key, attrs, PyBytes_GET_SIZE(attrs))) Py_CLEAR(attrs);
   }
   return attrs;
 }
 
-PyObject *attrs_for(LoadedOp *op, PyObject *base, PyObject *keywords, PyObject *const *values,
-                    Py_ssize_t skip) {
-  PyObject *latest = op->latest_keywords;
-  return latest && are_latest(latest, base, keywords, values, skip)
-             ? Py_NewRef(PyTuple_GET_ITEM(latest, LATEST_ATTRS))
-             : look_up(op, base, keywords, values, skip);
+PyObject *attrs_of_keywords(LoadedOp *op, Latest *lane, PyObject *base, PyObject *keywords,
+                            PyObject *const *values, Py_ssize_t skip, PyObject **holder) {
+  PyObject *latest = *holder = slot_take(&lane->keywords);
+  if (latest && are_latest(latest, base, keywords, values, skip)) {
+    return PyTuple_GET_ITEM(latest, LATEST_ATTRS);
+  }
+  if (latest) slot_put(&lane->keywords, latest);
+  return *holder = look_up(op, lane, base, keywords, values, skip);
+}
+
+void attrs_done(Latest *lane, PyObject *holder) {
+  if (PyTuple_CheckExact(holder)) slot_put(&lane->keywords, holder);
+  else Py_DECREF(holder);
 }

@@ -30,8 +30,8 @@ NOINLINE static PyObject *read_out(Call *call, PyObject *out) {
   return held;
 }
 
-static PyObject *plan_and_replay(Call *call, LoadedOp *op) {
-  Plan *plan = call->plan = plan_for(op, call);
+static PyObject *plan_and_replay(Call *call, LoadedOp *op, Latest *latest) {
+  Plan *plan = call->plan = plan_for(op, latest, call);
   if (!plan) return NULL;
   PyObject *result = NULL;
   if (call->creator && call->creator->native->gpu != call->gpu) {
@@ -39,7 +39,7 @@ static PyObject *plan_and_replay(Call *call, LoadedOp *op) {
   } else {
     result = replay(call);
   }
-  Py_DECREF(plan);
+  plan_done(latest, plan);
   return result;
 }
 
@@ -78,9 +78,11 @@ static inline PyObject *call_binding(Binding *self, int keep, enum Need need, Py
   }
   if (out >= 0 && need == NEEDS_PLAIN) return detour(self, false, args, count, keywords);
   LoadedOp *op = self->op;
-  PyObject *attrs = num_attributes && !self->state
-                        ? attrs_for(op, self->attrs, keywords, args + count, out)
-                        : Py_NewRef(self->attrs);
+  Latest *latest = op->latest + this_lane();
+  PyObject *attrs = self->attrs, *holder = NULL;
+  if (num_attributes && !self->state) {
+    attrs = attrs_of_keywords(op, latest, attrs, keywords, args + count, out, &holder);
+  }
   if (!attrs) return NULL;
   Call call;
   call_start(&call, op->registration, attrs);
@@ -91,14 +93,14 @@ static inline PyObject *call_binding(Binding *self, int keep, enum Need need, Py
   if (read == READ_DONE) {
     const bool has_out = out >= 0 && args[count + out] != Py_None;
     if (!has_out || (outputs = read_out(&call, args[count + out]))) {
-      result = plan_and_replay(&call, op);
+      result = plan_and_replay(&call, op, latest);
     }
   } else if (read != READ_FAILED) {
     result = detour(self, read == READ_TRACKED, args, count, keywords);
   }
   call_end(&call);
   Py_XDECREF(outputs);
-  Py_DECREF(attrs);
+  if (holder) attrs_done(latest, holder);
   return result;
 }
 

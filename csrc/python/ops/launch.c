@@ -69,11 +69,15 @@ static PyObject *current_stream(Plan *plan, void **stream, int *capturing) {
  * Unless the library is thread-safe, that is the default stream itself, where no two of its kernels
  * overlap. A captured launch can make no detour, and is watched instead. */
 
-/* Puts the later work of `then` after the work that `first` has so far. The GIL keeps other threads
- * from the event in between. */
+/* Puts the later work of `then` after the work that `first` has so far. The lock keeps other
+ * threads from the event, which all of a device's streams share, in between. */
 static int order(const Call *call, void *first, void *then) {
   const Driver *driver = &launcher_of(call)->driver;
-  return driver->record(call->fence, first) ?: driver->wait(then, call->fence, 0);
+  int error = 0;
+  LOCKED(&LauncherType) {
+    error = driver->record(call->fence, first) ?: driver->wait(then, call->fence, 0);
+  }
+  return error;
 }
 
 static bool begin_detour(Call *call) {

@@ -5,7 +5,8 @@
 enum { PLANS_BYTES = 2 << 20, SPELLINGS_BYTES = 64 << 10 };
 
 /* Shapes come from `signature`, the key's own copy, as an array's may change without the GIL. */
-static Plan *infer(const LoadedOp *op, const Call *call, const uint64_t *signature) {
+static Plan *infer(const LoadedOp *op, const Call *call, const uint64_t *signature,
+                   const Plan *last) {
   const int count = Py_MAX(call->num_inputs, 0);
   SCRATCH(MXShimSpec, specs, count);
   SCRATCH(int, storage, count);
@@ -15,22 +16,20 @@ static Plan *infer(const LoadedOp *op, const Call *call, const uint64_t *signatu
     specs[i].shape = (const int64_t *)signature + 1;
     signature += 1 + specs[i].ndim;
   }
-  Plan *like = op->latest && op->latest->attrs == call->attrs ? op->latest : NULL;
+  const MXShimPlan *like = last && last->attrs == call->attrs ? last->native : NULL;
   const MXShimQuery query = {op->native, op->options, PyBytes_AS_STRING(call->attrs),
                              PyBytes_GET_SIZE(call->attrs), call->gpu,
                              call->num_inputs < 0 ? NULL : specs,
-                             call->has_sparse ? storage : NULL, count, like ? like->native : NULL};
+                             call->has_sparse ? storage : NULL, count, like};
   MXShimPlan *native;
   int status;
-  Py_XINCREF(like); /* Another thread may replace it meanwhile. */
   Py_BEGIN_ALLOW_THREADS
   status = mxshim_plan_forward(&query, &native);
   Py_END_ALLOW_THREADS
-  Py_XDECREF(like);
   return status ? (explain(call), NULL) : plan_wrap(native, call);
 }
 
-NOINLINE static Plan *look_up(LoadedOp *op, Call *call) {
+NOINLINE static Plan *look_up(LoadedOp *op, Call *call, const Plan *last) {
   const size_t attrs_size = PyBytes_GET_SIZE(call->attrs);
   size_t length = words_for(attrs_size) + 2;
   for (int i = 0; i < call->num_inputs; i++) length += 1 + call->operands[i].spec.ndim;
@@ -49,14 +48,16 @@ NOINLINE static Plan *look_up(LoadedOp *op, Call *call) {
     for (int axis = 0; axis < spec.ndim; axis++) *next++ = spec.shape[axis];
   }
   Key key = {words, length, 0};
-  Plan *plan = (Plan *)table_get(&op->plans, &key);
-  if (plan || !(plan = infer(op, call, signature))) return plan;
+  Plan *plan = NULL;
+  LOCKED(op) plan = (Plan *)table_get(&op->plans, &key);
+  if (plan || !(plan = infer(op, call, signature, last))) return plan;
   const size_t size = sizeof *plan + plan->native->size + attrs_size;
-  if (!table_put(&op->plans, &key, (PyObject *)plan, size)) Py_CLEAR(plan);
+  LOCKED(op) {
+    if (!table_put(&op->plans, &key, (PyObject *)plan, size)) Py_CLEAR(plan);
+  }
   return plan;
 }
 
-/* Most calls are like the one before, and comparing them costs less than hashing. */
 static inline bool serves(const Plan *plan, const Call *call) {
   const MXShimPlan *native = plan->native;
   const int count = call->num_inputs;
@@ -70,14 +71,22 @@ static inline bool serves(const Plan *plan, const Call *call) {
   return true;
 }
 
-Plan *plan_for(LoadedOp *op, Call *call) {
+Plan *plan_for(LoadedOp *op, Latest *latest, Call *call) {
   if (call->gpu == MXSHIM_ANY_DEVICE) call->gpu = MXSHIM_ON_CPU;
-  if (op->latest && serves(op->latest, call)) return (Plan *)Py_NewRef(op->latest);
-  Plan *plan = look_up(op, call);
-  if (plan && plan->native->has_specs && call->gpu < 0 && !call->has_sparse) {
-    Py_XSETREF(op->latest, (Plan *)Py_NewRef(plan));
-  }
+  Plan *last = (Plan *)slot_take(&latest->plan);
+  if (MXSHIM_USUALLY(last && serves(last, call))) return last;
+  Plan *plan = look_up(op, call, last);
+  if (last) slot_put(&latest->plan, (PyObject *)last);
   return plan;
+}
+
+void plan_done(Latest *latest, Plan *plan) {
+  const MXShimPlan *native = plan->native;
+  if (MXSHIM_USUALLY(native->has_specs && native->gpu < 0 && !native->is_sparse)) {
+    slot_put(&latest->plan, (PyObject *)plan);
+  } else {
+    Py_DECREF(plan);
+  }
 }
 
 /* plan(attrs, inputs, gpu=ANY_DEVICE): the inputs may be TensorSpecs, or None to ask for the arity
@@ -95,7 +104,8 @@ static PyObject *loaded_op_plan(PyObject *object, PyObject *args) {
   if (inputs == Py_None ||
       call_read(&call, PySequence_Fast_ITEMS(inputs), call.num_inputs, NEEDS_SPEC)) {
     if (gpu != MXSHIM_ANY_DEVICE) call.gpu = gpu, call.adapter = NULL;
-    plan = plan_for(self, &call);
+    Latest *latest = self->latest + this_lane();
+    if ((plan = plan_for(self, latest, &call))) plan_done(latest, (Plan *)Py_NewRef(plan));
   }
   call_end(&call);
   return (PyObject *)plan;
@@ -115,6 +125,7 @@ static PyObject *loaded_op_new(PyTypeObject *type, PyObject *args, PyObject *Py_
   LoadedOp *self = (LoadedOp *)type->tp_alloc(type, 0);
   if (!self) return NULL;
   self->native = (const MXShimOp *)address;
+  self->is_python = self->native->library->is_python;
   self->options = (MXShimOptions){thread_safe, !zero_outputs, alignment, any_dtype};
   self->registration = Py_NewRef(registration);
   self->plans.budget = PLANS_BYTES, self->spellings.budget = SPELLINGS_BYTES;
@@ -124,15 +135,18 @@ static PyObject *loaded_op_new(PyTypeObject *type, PyObject *args, PyObject *Py_
 static int loaded_op_traverse(PyObject *object, visitproc visit, void *arg) {
   LoadedOp *self = (LoadedOp *)object;
   Py_VISIT(self->registration);
-  Py_VISIT(self->latest);
-  return self->latest && !self->latest->is_python ? 0 : table_traverse(&self->plans, visit, arg);
+  if (!self->is_python) return 0; /* Its plans are in no cycle, and there may be thousands. */
+  for (int lane = 0; lane < NUM_LANES; lane++) Py_VISIT(self->latest[lane].plan);
+  return table_traverse(&self->plans, visit, arg);
 }
 
 static void loaded_op_dealloc(PyObject *object) {
   LoadedOp *self = (LoadedOp *)object;
   PyObject_GC_UnTrack(self);
-  Py_XDECREF(self->latest_keywords);
-  Py_XDECREF(self->latest);
+  for (int lane = 0; lane < NUM_LANES; lane++) {
+    Py_XDECREF(self->latest[lane].keywords);
+    Py_XDECREF(self->latest[lane].plan);
+  }
   table_clear(&self->plans);
   table_clear(&self->spellings);
   Py_DECREF(self->registration);

@@ -43,9 +43,11 @@ static Plan *backward_for(Plan *forward, const Call *call) {
   SCRATCH(int, storage, count);
   if (!storage) return NULL;
   for (int i = 0; i < count; i++) storage[i] = i < call->count ? call->operands[i].storage : 0;
-  Plan *known = forward->backward;
-  if (known && !memcmp(known->native->storage, storage, count * sizeof *storage)) {
-    return (Plan *)Py_NewRef(known);
+  LOCKED(forward) {
+    Plan *known = forward->backward;
+    if (known && !memcmp(known->native->storage, storage, count * sizeof *storage)) {
+      return (Plan *)Py_NewRef(known);
+    }
   }
   MXShimPlan *backward;
   int status;
@@ -53,7 +55,8 @@ static Plan *backward_for(Plan *forward, const Call *call) {
   status = mxshim_plan_backward(native, storage, &backward);
   Py_END_ALLOW_THREADS
   Plan *plan = status ? (explain(call), NULL) : plan_wrap(backward, call);
-  if (plan) Py_XSETREF(forward->backward, (Plan *)Py_NewRef(plan));
+  if (!plan) return NULL;
+  LOCKED(forward) Py_XSETREF(forward->backward, (Plan *)Py_NewRef(plan));
   return plan;
 }
 
@@ -121,8 +124,8 @@ static PyObject *plan_dense_backward(PyObject *self, PyObject *Py_UNUSED(argumen
 }
 
 bool plan_announce_leak(Plan *self) {
-  self->leaks_unannounced = false;
-  return succeeded(PyObject_CallOneArg(hooks.warn_of_leak, self->registration));
+  return !atomic_exchange(&self->leaks_unannounced, false) ||
+         succeeded(PyObject_CallOneArg(hooks.warn_of_leak, self->registration));
 }
 
 static PyObject *plan_fail(PyObject *self, PyObject *Py_UNUSED(arguments)) {
@@ -151,7 +154,9 @@ PyObject *plan_new_state(PyObject *self, PyObject *any_shape) {
 }
 
 static PyObject *specs_of(Plan *self, PyObject **cached, int first, int count) {
-  if (*cached) return Py_NewRef(*cached);
+  LOCKED(self) {
+    if (*cached) return Py_NewRef(*cached);
+  }
   PyObject *specs = PyTuple_New(self->native->has_specs ? count : 0);
   for (int i = 0; specs && i < PyTuple_GET_SIZE(specs); i++) {
     const MXShimSpec spec = mxshim_spec_at(self->native, first + i);
@@ -160,7 +165,8 @@ static PyObject *specs_of(Plan *self, PyObject **cached, int first, int count) {
     if (pair) PyTuple_SET_ITEM(specs, i, pair);
     else Py_CLEAR(specs);
   }
-  if (specs) Py_XSETREF(*cached, Py_NewRef(specs));
+  if (!specs) return NULL;
+  LOCKED(self) Py_XSETREF(*cached, Py_NewRef(specs));
   return specs;
 }
 

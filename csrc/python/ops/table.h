@@ -2,7 +2,7 @@
 #ifndef MXSHIM_PYTHON_OPS_TABLE_H_
 #define MXSHIM_PYTHON_OPS_TABLE_H_
 
-#include "python/fastcall.h"
+#include "python/threads.h"
 
 typedef struct {
   const uint64_t *words;
@@ -10,7 +10,7 @@ typedef struct {
   uint64_t hash;
 } Key;
 
-/* A table starts as zeros, with a budget. */
+/* A table starts as zeros, with a budget. Its owner's lock must be held to use it. */
 typedef struct {
   struct Entry **buckets;
   size_t num_buckets, count, hand, offers, size, budget;

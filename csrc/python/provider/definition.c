@@ -5,19 +5,29 @@ enum { MOST_SETTINGS = 64 };
 
 PyObject *listed_definitions;
 
-static Definition *definition_of(MXShimToken token) {
+/* An Op's own token is the address of its definition, which it keeps alive. */
+static Definition *own_definition(const MXShimOp *op) {
+  const bool is_own = op->library->is_python && !((uintptr_t)op->parse_attrs & MXSHIM_TOKEN_LISTED);
+  return is_own ? (Definition *)op->parse_attrs : NULL;
+}
+
+/* A listed definition may be replaced at any moment, so the kernel holds it. */
+static bool find_definition(MXShimToken token, Kernel *kernel) {
   const uintptr_t bits = (uintptr_t)token & ~(uintptr_t)MXSHIM_TOKEN_BACKWARD;
-  if (!(bits & MXSHIM_TOKEN_LISTED)) return (Definition *)bits;
-  return (Definition *)PyList_GET_ITEM(listed_definitions, bits / (2 * MXSHIM_TOKEN_LISTED));
+  *kernel = (Kernel){.definition = (Definition *)bits};
+  if (!(bits & MXSHIM_TOKEN_LISTED)) return true;
+  const Py_ssize_t index = bits / (2 * MXSHIM_TOKEN_LISTED);
+  kernel->definition = (Definition *)PySequence_GetItem(listed_definitions, index);
+  return (kernel->holds_definition = kernel->definition != NULL);
 }
 
 bool takes_training_keyword(const MXShimOp *op) {
-  const Definition *definition = op->library->is_python ? definition_of(op->parse_attrs) : NULL;
+  const Definition *definition = own_definition(op);
   return definition && (definition->takes_training || !definition->owns_training_name);
 }
 
 PyObject *listener_of(const MXShimOp *op) {
-  Definition *definition = op->library->is_python ? definition_of(op->parse_attrs) : NULL;
+  Definition *definition = own_definition(op);
   return definition && definition->hears_of_records ? (PyObject *)definition : NULL;
 }
 
@@ -43,50 +53,54 @@ static PyObject *texts_of(const MXShimRequest *request) {
   return texts;
 }
 
-NOINLINE static PyObject *look_up(Definition *self, const MXShimRequest *request) {
+static PyObject *parse(Definition *self, PyObject *texts, PyObject *parsed) {
   static PyObject *method;
-  PyObject *texts = intern(&method, "settings") ? texts_of(request) : NULL;
-  if (!texts) return NULL;
-  PyObject *known = self->settings_by_texts, *settings = Py_XNewRef(PyDict_GetItem(known, texts));
-  if (!settings && (settings = PyObject_CallMethodOneArg((PyObject *)self, method, texts))) {
-    if (PyDict_GET_SIZE(known) >= MOST_SETTINGS) PyDict_Clear(known);
-    if (PyDict_SetItem(known, texts, settings)) Py_CLEAR(settings);
-  }
-  if (!settings) return Py_DECREF(texts), NULL;
-  /* Dropping the old ones may run Python, so it waits until the two fields agree. */
-  PyObject *old_texts = self->latest_texts, *old_settings = self->latest_settings;
-  self->latest_texts = texts, self->latest_settings = Py_NewRef(settings);
-  Py_XDECREF(old_texts);
-  Py_XDECREF(old_settings);
-  return settings;
+  if (!intern(&method, "settings")) return NULL;
+  PyObject *settings = PyObject_CallMethodOneArg((PyObject *)self, method, texts);
+  PyObject *pair = settings ? PyTuple_Pack(2, texts, settings) : NULL;
+  Py_XDECREF(settings);
+  if (pair && PyDict_GET_SIZE(parsed) >= MOST_SETTINGS) PyDict_Clear(parsed);
+  if (pair && PyDict_SetItem(parsed, texts, pair)) Py_CLEAR(pair);
+  return pair;
+}
+
+/* Gives (texts, settings). */
+NOINLINE static PyObject *look_up(Definition *self, Caches *caches, const MXShimRequest *request) {
+  PyObject *parsed = slot_take(&caches->parsed) ?: PyDict_New();
+  PyObject *texts = parsed ? texts_of(request) : NULL;
+  PyObject *pair = texts ? dict_get(parsed, texts) ?: parse(self, texts, parsed) : NULL;
+  Py_XDECREF(texts);
+  slot_put(&caches->parsed, parsed);
+  return pair;
 }
 
 /* The kernel must be cleared even after a failure. */
 bool kernel_for(const MXShimRequest *request, Kernel *kernel) {
-  Definition *self = (Definition *)Py_NewRef(definition_of(request->token));
-  const bool is_latest = self->latest_texts && has_texts(request, self->latest_texts);
-  *kernel = (Kernel){.definition = self};
-  return (kernel->settings = is_latest ? Py_NewRef(self->latest_settings) : look_up(self, request));
+  if (!find_definition(request->token, kernel)) return false;
+  Caches *caches = kernel->definition->caches + this_lane();
+  PyObject *pair = slot_take(&caches->latest);
+  if (!pair || !has_texts(request, PyTuple_GET_ITEM(pair, 0))) {
+    Py_XDECREF(pair);
+    if (!(pair = look_up(kernel->definition, caches, request))) return false;
+  }
+  kernel->settings = Py_NewRef(PyTuple_GET_ITEM(pair, 1));
+  slot_put(&caches->latest, pair);
+  return true;
 }
 
 void kernel_clear(Kernel *kernel) {
   Py_XDECREF(kernel->instance);
   Py_XDECREF(kernel->settings);
-  Py_DECREF(kernel->definition);
-}
-
-static PyObject *definition_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
-                                PyObject *Py_UNUSED(kwargs)) {
-  Definition *self = (Definition *)type->tp_alloc(type, 0);
-  if (self && !(self->settings_by_texts = PyDict_New())) Py_CLEAR(self);
-  return (PyObject *)self;
+  if (kernel->holds_definition) Py_DECREF(kernel->definition);
 }
 
 static int definition_traverse(PyObject *object, visitproc visit, void *arg) {
   Definition *self = (Definition *)object;
   Py_VISIT(self->target);
-  Py_VISIT(self->settings_by_texts);
-  Py_VISIT(self->latest_settings);
+  for (const Caches *caches = self->caches; caches < self->caches + NUM_LANES; caches++) {
+    Py_VISIT(caches->parsed);
+    Py_VISIT(caches->latest);
+  }
   return 0;
 }
 
@@ -94,10 +108,11 @@ static void definition_dealloc(PyObject *object) {
   Definition *self = (Definition *)object;
   PyObject_GC_UnTrack(object);
   Py_XDECREF(self->target);
-  Py_XDECREF(self->settings_by_texts);
-  Py_XDECREF(self->latest_texts);
-  Py_XDECREF(self->latest_settings);
-  for (int i = 0; i < NUM_SPARES; i++) Py_XDECREF(self->spares[i]);
+  for (const Caches *caches = self->caches; caches < self->caches + NUM_LANES; caches++) {
+    Py_XDECREF(caches->parsed);
+    Py_XDECREF(caches->latest);
+    for (int i = 0; i < NUM_SPARES; i++) Py_XDECREF(caches->spares[i]);
+  }
   Py_TYPE(self)->tp_free(self);
 }
 
@@ -108,7 +123,7 @@ PyTypeObject DefinitionType = {
     .tp_name = "mxshim._fastcall.Definition",
     .tp_basicsize = sizeof(Definition),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-    .tp_new = definition_new,
+    .tp_new = PyType_GenericNew,
     .tp_traverse = definition_traverse,
     .tp_dealloc = definition_dealloc,
     .tp_members = (PyMemberDef[]){

@@ -11,7 +11,15 @@
 
 enum { SMALLEST_MAPPED = 1 << 17 };
 
-bool loan_describe(Loan *loan, const MXShimWork *work, int position, bool is_mutated) {
+/* A word is written only when it changes, as all threads read it on every call. */
+static inline void set_place(_Atomic uint64_t *word, const Loan *loan, bool value) {
+  if (MXSHIM_USUALLY(!!(*word & loan->place) == value)) return;
+  if (value) *word |= loan->place;
+  else *word &= ~loan->place;
+}
+
+bool loan_describe(Loan *loan, Caches *caches, const MXShimWork *work, int position,
+                   bool is_mutated) {
   const bool is_output = position >= work->inputs.count;
   const MXShimTensors *side = is_output ? &work->outputs : &work->inputs;
   const int i = position - is_output * work->inputs.count;
@@ -20,8 +28,9 @@ bool loan_describe(Loan *loan, const MXShimWork *work, int position, bool is_mut
   size_t size = mxshim_item_size(spec.dtype);
   for (int axis = 0; axis < spec.ndim; axis++) size *= spec.shape[axis];
   const uint64_t place = (uint64_t)1 << (i % 16 + 16 * is_output + 32 * !work->is_forward);
-  *loan = (Loan){spec, side->data[i], size, position, place, is_output, is_output || is_mutated,
-                 false, false, false, NULL};
+  PyObject **spare = caches->spares + (position + !work->is_forward * NUM_SPARES / 2) % NUM_SPARES;
+  *loan = (Loan){spec, side->data[i], size, position, place, spare, is_output,
+                 is_output || is_mutated, false, false, false, NULL};
   return true;
 }
 
@@ -41,7 +50,8 @@ bool has_spec(PyObject *value, MXShimSpec spec) {
 
 /* Whether nothing but one reference can reach the array's memory. */
 static bool is_unshared(PyArrayObject *array) {
-  if (Py_REFCNT(array) > 1 || ((PyArrayObject_fields *)array)->weakreflist) return false;
+  if (!is_only_reference((PyObject *)array)) return false;
+  if (((PyArrayObject_fields *)array)->weakreflist) return false;
   PyObject *base = PyArray_BASE(array);
   if (!base) return PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA);
   return PyArray_CheckExact(base) && is_unshared((PyArrayObject *)base) &&
@@ -65,17 +75,15 @@ NOINLINE static PyArrayObject *untouched_zeros(const Loan *loan) {
   return array;
 }
 
-static PyArrayObject **spare_for(const Loan *loan, Definition *definition, const MXShimWork *work) {
-  return definition->spares + (loan->position + !work->is_forward * NUM_SPARES / 2) % NUM_SPARES;
-}
-
-static PyArrayObject *copy_of(const Loan *loan, PyArrayObject **spare) {
-  PyArrayObject *array = *spare;
+static PyArrayObject *copy_of(const Loan *loan) {
+  PyObject *spare = slot_take(loan->spare);
+  PyArrayObject *array = (PyArrayObject *)spare;
   bool zeroed = false;
-  if (array && has_spec((PyObject *)array, loan->spec)) {
-    *spare = NULL;
+  /* `is_kept` could not read the exact count of an array that another thread made. */
+  if (spare && has_spec(spare, loan->spec) && is_only_reference(spare)) {
     PyArray_ENABLEFLAGS(array, NPY_ARRAY_WRITEABLE);
   } else {
+    Py_XDECREF(spare);
     const MXShimSpec spec = loan->spec;
     array = (PyArrayObject *)array_new(dtypes[spec.dtype], spec.ndim, spec.shape, 1,
                                        loan->is_output ? &zeroed : NULL);
@@ -92,7 +100,7 @@ bool loan_begin(Loan *loan, Definition *definition, const MXShimWork *work) {
   if (loan->size >= SMALLEST_MAPPED && definition->replaced & loan->place) {
     loan->array = untouched_zeros(loan); /* Last time, it returned a new array instead. */
   } else if (!loan->is_large || !(trusted & loan->place)) {
-    loan->array = copy_of(loan, spare_for(loan, definition, work));
+    loan->array = copy_of(loan);
   } else {
     loan->array = array_on(loan, loan->data), loan->is_lent = true;
     const bool *zeroed = work->run ? work->run->zeroed : NULL;
@@ -114,8 +122,8 @@ static bool is_kept(const Loan *loan) { return loan->array && Py_REFCNT(loan->ar
 
 bool loan_store(Loan *loan, Definition *definition, const MXShimWork *work, PyObject *value) {
   PyArrayObject *array = (PyArrayObject *)value;
-  if (array == loan->array) return definition->replaced &= ~loan->place, true;
-  definition->replaced |= loan->place;
+  set_place(&definition->replaced, loan, array != loan->array);
+  if (array == loan->array) return true;
   loan->is_stored = true;
   if (!loan->size) return true;
   if (value == Py_None) return memset(loan->data, 0, loan->size), true;
@@ -174,8 +182,8 @@ bool loans_end(Loan *loans, int count, Kernel *kernel, const MXShimWork *work, b
   for (Loan *loan = loans; loan < loans + count; loan++) {
     if (!loan->array) continue;
     any_escaped |= escaped(loan);
-    if (ok && is_kept(loan)) definition->kept |= loan->place;
-    if (ok && loan->is_large) definition->tried |= loan->place;
+    if (ok && is_kept(loan)) set_place(&definition->kept, loan, true);
+    if (ok && loan->is_large) set_place(&definition->tried, loan, true);
     if (is_kept(loan)) PyArray_CLEARFLAGS(loan->array, NPY_ARRAY_WRITEABLE);
     ok = ok && write_back(loan, work);
   }
@@ -183,10 +191,10 @@ bool loans_end(Loan *loans, int count, Kernel *kernel, const MXShimWork *work, b
   for (Loan *loan = loans; loan < loans + count; loan++) {
     PyArrayObject *array = loan->array;
     if (array && !loan->is_large && is_unshared(array) && PyArray_IS_C_CONTIGUOUS(array)) {
-      PyArrayObject **spare = spare_for(loan, definition, work);
-      array = *spare, *spare = loan->array;
+      slot_put(loan->spare, (PyObject *)array);
+    } else {
+      Py_XDECREF(array);
     }
-    Py_XDECREF(array);
   }
   return ok;
 }

@@ -42,9 +42,9 @@ static PyObject *call_forward(const Kernel *kernel, const MXShimWork *work, PyOb
   }
   PyObject *function = !keywords          ? NULL
                        : kernel->instance ? PyObject_GetAttr(kernel->instance, forward_name)
-                                          : Py_NewRef(definition->target);
+                                          : definition->target;
   if (function) result = PyObject_VectorcallDict(function, args + 1, count, keywords);
-  Py_XDECREF(function);
+  if (kernel->instance) Py_XDECREF(function);
   Py_XDECREF(keywords);
   return result;
 }
@@ -144,11 +144,12 @@ static bool run_with_gil(Kernel *kernel, const MXShimWork *work) {
   if (kernel->spoiled) return refuse_with(kernel, "refuse_spoiled_state");
   SCRATCH(Loan, loans, count);
   if (!loans || Py_EnterRecursiveCall(" in an operator")) return false; /* C's frames are large. */
+  Caches *caches = kernel->definition->caches + this_lane();
   int made = 0;
   bool ok = true;
   while (ok && made < count) {
     const bool is_mutated = made < num_flags && PyBytes_AS_STRING(mutated)[made];
-    if (!(ok = loan_describe(loans + made, work, made, is_mutated))) break;
+    if (!(ok = loan_describe(loans + made, caches, work, made, is_mutated))) break;
     if (made < in || kernel->definition->takes_lists) {
       ok = loan_begin(loans + made, kernel->definition, work);
     }

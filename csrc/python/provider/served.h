@@ -7,6 +7,13 @@
 
 enum { NUM_SPARES = 16 };
 
+/* Each lane parses attributes for itself, so that threads share no reference count. */
+typedef PER_LANE(
+  PyObject *parsed;             /* a slot: a dict from texts to (texts, settings) */
+  PyObject *latest;             /* a slot: one of those pairs */
+  PyObject *spares[NUM_SPARES]; /* slots: arrays that loans.c uses again */
+) Caches;
+
 /* The base of mxshim.provider.definition.Definition, which describes the fields that it sets. */
 typedef struct {
   PyObject_HEAD
@@ -15,19 +22,19 @@ typedef struct {
   char takes_training, trains_by_default, has_training_default, owns_training_name;
   size_t largest_copied;
 
-  PyObject *settings_by_texts, *latest_texts, *latest_settings;
   /* These belong to loans.c. Each word has a bit for each place among the arrays of a call. */
-  uint64_t tried, kept, replaced;
-  PyArrayObject *spares[NUM_SPARES];
+  _Atomic uint64_t tried, kept, replaced;
+  Caches caches[NUM_LANES];
 } Definition;
 
 /* The leading fields of mxshim.provider.definition.Settings, a tuple. */
 enum { SETTINGS_GIVEN, SETTINGS_NUM_OUTPUTS, SETTINGS_MUTATED, SETTINGS_TRAINING, SETTINGS_SHARED };
 
-/* A definition with its attributes, and a state's instance. It holds all three. */
+/* A definition with its attributes, and a state's instance. */
 typedef struct {
   Definition *definition;
-  PyObject *settings, *instance;
+  PyObject *settings, *instance; /* held */
+  bool holds_definition;         /* or else the caller's Op does */
   bool spoiled; /* the instance holds a view of memory that is no longer its own */
 } Kernel;
 
@@ -74,6 +81,7 @@ typedef struct {
   size_t size;
   int position;
   uint64_t place;       /* its bit in a Definition's words */
+  PyObject **spare;
   bool is_output, is_written, is_large;
   bool is_lent;         /* `array` is a view of the host's memory, and not a copy */
   bool is_stored;       /* the host has its result already */
@@ -81,7 +89,8 @@ typedef struct {
 } Loan;
 
 bool has_spec(PyObject *value, MXShimSpec spec); /* whether it is a plain array with that spec */
-bool loan_describe(Loan *loan, const MXShimWork *work, int position, bool is_mutated);
+bool loan_describe(Loan *loan, Caches *caches, const MXShimWork *work, int position,
+                   bool is_mutated);
 bool loan_begin(Loan *loan, Definition *definition, const MXShimWork *work);
 /* Makes `value` the result: an array of the loan's spec, or None for zeros. */
 bool loan_store(Loan *loan, Definition *definition, const MXShimWork *work, PyObject *value);

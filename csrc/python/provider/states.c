@@ -15,18 +15,18 @@ void *state_create(const MXShimRequest *request) {
   if (!ok) exception_record_current();
   Py_XDECREF(given);
   if (!ok) kernel_clear(kernel), PyMem_Free(kernel);
+  else if (!kernel->holds_definition) kernel->holds_definition = Py_NewRef(kernel->definition);
   PyGILState_Release(gil);
   return ok ? kernel : NULL;
 }
 
 /* An exception from a signal's handler, on its way past a destroy() to the main thread's next
- * instruction. A destructor has no caller of its own to raise it in. */
+ * instruction. A destructor has no caller of its own to raise it in. This is a slot. */
 static PyObject *interruption;
 
 static int raise_interruption(void *Py_UNUSED(nothing)) {
-  PyObject *exception = interruption;
+  PyObject *exception = slot_take(&interruption);
   if (!exception) return 0;
-  interruption = NULL;
   exception_restore(exception);
   return -1;
 }
@@ -54,8 +54,7 @@ void state_destroy(void *pointer) {
   Kernel *kernel = pointer;
   const PyGILState_STATE gil = PyGILState_Ensure();
   const MXShimFault earlier = mxshim_fault_take(); /* destroy() may call operators that fail */
-  PyObject *held = interruption;
-  interruption = NULL;
+  PyObject *held = slot_take(&interruption);
   for (bool calls = kernel->instance; calls;) {
     if (PyErr_CheckSignals()) {
       Py_XSETREF(held, exception_take());
@@ -68,7 +67,7 @@ void state_destroy(void *pointer) {
   kernel_clear(kernel);
   PyMem_Free(kernel);
   if (held) {
-    Py_XSETREF(interruption, held);
+    slot_put(&interruption, held);
     Py_AddPendingCall(raise_interruption, NULL);
   }
   mxshim_fault_set(earlier);

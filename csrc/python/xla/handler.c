@@ -65,23 +65,30 @@ static PyObject *specs_of(const XlaBuffers *buffers) {
   return specs;
 }
 
-static PyObject *find_plan(const XlaCallFrame *frame, Site *site) {
-  PyObject *operands = specs_of(&frame->args), *results = operands ? specs_of(&frame->rets) : NULL;
-  PyObject *bound = PyObject_CallMethod(site->python, "bind", "NN", operands, results);
-  if (!bound || PyBytes_Check(bound) || site->plan) return bound; /* Another run may have won. */
+static bool take_plan(Site *site, PyObject *bound) {
   Plan *plan;
   PyObject *training, *state;
   unsigned long long rng;
   if (!PyArg_ParseTuple(bound, "O!ippppOOK", &PlanType, &plan, &site->batch_rank, &site->saves,
                         &site->restores, &site->destroys, &site->checks_turn, &training, &state,
                         &rng)) {
-    return Py_DECREF(bound), NULL;
+    return false;
   }
   site->mode = site->saves || site->restores ? MXSHIM_RECORDED : MXSHIM_UNRECORDED;
   if (training != Py_None) site->mode = training == Py_True ? MXSHIM_TRAINING : MXSHIM_NOT_TRAINING;
   site->live_state = Py_IS_TYPE(state, &OwnerType) ? ((Owner *)state)->native : NULL;
   site->rng = (MXShimRng *)rng;
   site->plan = plan->native;
+  return true;
+}
+
+static PyObject *find_plan(const XlaCallFrame *frame, Site *site) {
+  PyObject *operands = specs_of(&frame->args), *results = operands ? specs_of(&frame->rets) : NULL;
+  PyObject *bound = PyObject_CallMethod(site->python, "bind", "NN", operands, results);
+  if (!bound || PyBytes_Check(bound)) return bound;
+  LOCKED(site->python) {
+    if (!site->plan && !take_plan(site, bound)) Py_CLEAR(bound); /* Another run may have won. */
+  }
   return bound;
 }
 
