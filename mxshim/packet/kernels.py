@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import itertools
 import numbers
 import operator
@@ -19,6 +18,7 @@ from mxshim.dtype import DType
 from mxshim.packet.graph import Argument, Trace, build_graph, trace
 from mxshim.packet.program import Program, check_array_count, compile_graph
 from mxshim.packet.tracing import Packet, inline
+from mxshim.signatures import read_signature
 from mxshim.tensor import Array, is_masked
 
 _ARCHS = _fastcall.packet_archs()
@@ -94,7 +94,7 @@ class Kernel(_fastcall.Kernel):
         if names:
             # A builtin may have no signature, and a call that does not fit one fails when traced.
             with contextlib.suppress(ValueError, TypeError):
-                signature = inspect.signature(self._function, follow_wrapped=False)
+                signature = read_signature(self._function, follow_wrapped=False)
                 bound = signature.bind(*args, **keywords)
                 args, keywords = bound.args, bound.kwargs
         form = (len(args), tuple(keywords))
