@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 from paths import GROUPS
@@ -22,8 +23,10 @@ ALLOCATE_NOTHING = {("calls", "out"), ("tensors", "out")}
 @pytest.fixture(scope="module")
 def starve(libraries, tmp_path_factory):
     shim = tmp_path_factory.mktemp("scarce") / "libscarce.so"
-    compile_plain(shim, "-O2", "-xc", OPS / "scarce_memory.c")
-    environment = {**os.environ, "LD_PRELOAD": str(shim), "PYTHONMALLOC": "malloc"}
+    include = f"-I{sysconfig.get_path('include')}"
+    compile_plain(shim, "-O2", include, "-xc", OPS / "scarce_memory.c")
+    allocator = "default" if sysconfig.get_config_var("Py_GIL_DISABLED") else "malloc"
+    environment = {**os.environ, "LD_PRELOAD": str(shim), "PYTHONMALLOC": allocator}
 
     def outcomes(group):
         command = [sys.executable, OPS.parent / "starve.py", group, json.dumps(libraries)]

@@ -233,9 +233,9 @@ class Driver:
 
     def _get_id(self, stream, number):
         self.require(stream not in self.capturing, "a query during capture")
-        ctypes.c_uint64.from_address(number).value = self._ids.setdefault(
-            stream, next(self._handles)
-        )
+        # From 3.14 Python reuses ints below 2**30, and starve.py could not refuse memory for one.
+        new_id = 2**40 + next(self._handles)
+        ctypes.c_uint64.from_address(number).value = self._ids.setdefault(stream, new_id)
 
     def _memset(self, address, value, size, stream):
         self.log.append(("zero", stream))

@@ -11,6 +11,7 @@ import itertools
 import json
 import re
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -125,6 +126,8 @@ if __name__ == "__main__":
     for each in group.values():
         each()
     describe_code()
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        process.wrap_allocators(process.PyMem_GetAllocator, process.PyMem_SetAllocator)
     gc.collect()
     gc.freeze()
     # NumPy's allocator is a context variable. If its hash chances to end like another's, CPython

@@ -2,6 +2,7 @@
  *
  * An allocation is mxshim's if the stack reaches its code through nothing but helpers, such as
  * strdup, operator new or PyTuple_New. One made by Python code or by an operator is not. */
+#include <Python.h>
 #include <errno.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -88,14 +89,47 @@ int posix_memalign(void **block, size_t unit, size_t size) {
   return (*block = aligned_alloc(unit, size)) ? 0 : ENOMEM;
 }
 
-void *realloc(void *old, size_t size) {
-  const bool kept = forget(old);
-  void *block = ALLOCATE(__libc_realloc(old, size));
-  if (!block && size && kept) keep(old);
-  return block;
-}
+#define REALLOCATE(call)                   \
+  ({                                       \
+    const bool kept = forget(old);         \
+    void *block = ALLOCATE(call);          \
+    if (!block && size && kept) keep(old); \
+    block;                                 \
+  })
+
+void *realloc(void *old, size_t size) { return REALLOCATE(__libc_realloc(old, size)); }
 
 void free(void *block) {
   forget(block);
   __libc_free(block);
+}
+
+/* A free-threaded Python cannot be told to use malloc, so its own allocators are wrapped. */
+
+static void *python_calloc(void *wrapped, size_t count, size_t size) {
+  const PyMemAllocatorEx *real = wrapped;
+  return ALLOCATE(real->calloc(real->ctx, count, size));
+}
+
+/* This gives zeros, as there PyList_New reads an unset pointer if it is refused the items. */
+static void *python_malloc(void *wrapped, size_t size) { return python_calloc(wrapped, 1, size); }
+
+static void *python_realloc(void *wrapped, void *old, size_t size) {
+  const PyMemAllocatorEx *real = wrapped;
+  return REALLOCATE(real->realloc(real->ctx, old, size));
+}
+
+static void python_free(void *wrapped, void *block) {
+  const PyMemAllocatorEx *real = wrapped;
+  forget(block);
+  real->free(real->ctx, block);
+}
+
+void wrap_allocators(__typeof__(PyMem_GetAllocator) get, __typeof__(PyMem_SetAllocator) set) {
+  static PyMemAllocatorEx real[PYMEM_DOMAIN_OBJ + 1];
+  for (int domain = PYMEM_DOMAIN_MEM; domain <= PYMEM_DOMAIN_OBJ; domain++) {
+    get(domain, real + domain);
+    set(domain, &(PyMemAllocatorEx){real + domain, python_malloc, python_calloc, python_realloc,
+                                    python_free});
+  }
 }
