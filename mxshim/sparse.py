@@ -7,15 +7,13 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from mxshim._fastcall import index_faults, new_array
+from mxshim._fastcall import check_sparse
+from mxshim.abi import lib
 from mxshim.dtype import DType
 from mxshim.tensor import Array, Shape, TensorSpec
 
 DENSE, ROW_SPARSE, CSR = 0, 1, 2  # MXNet's codes
 STORAGE_NAMES = {DENSE: "dense", ROW_SPARSE: "row-sparse", CSR: "CSR"}
-UNORDERED, OUT_OF_RANGE, BAD_INDPTR = 1, 2, 4  # the flags of `index_faults`
-
-INT64 = np.dtype(np.int64)
 
 # Its data, indices and indptr. Only CSR has the last.
 Parts = tuple[Array, Array, Array | None]
@@ -40,7 +38,7 @@ class RowSparse:
             self.data = self.data.reshape(0, *self.shape[1:])
             self.indices = self.indices.astype(np.int64)
         try:
-            _read_rows(self)
+            _checked(self.data, self.indices, None, self.shape)
         except (TypeError, ValueError) as error:
             raise type(error)(f"this RowSparse {error}") from None
 
@@ -75,11 +73,6 @@ def storage_of(value: object) -> int:
     return CSR if scipy and scipy.issparse(value) else DENSE
 
 
-def is_scipy_matrix(value: object) -> bool:
-    scipy = sys.modules.get("scipy.sparse")
-    return bool(scipy and isinstance(value, scipy.spmatrix))
-
-
 def read(value: Any) -> Parts:
     """Return its parts, with int64 indices that are in range, in order and distinct.
 
@@ -88,49 +81,40 @@ def read(value: Any) -> Parts:
     return _read_rows(value) if isinstance(value, RowSparse) else _read_csr(value)
 
 
-def check_indices(indices: Array, indptr: Array | None, shape: Shape) -> bool:
-    """Raise ValueError unless they make sense, and return whether they are strictly rising."""
-    bound = shape[0] if indptr is None else shape[1]
-    faults = index_faults(indices, indptr, bound)
-    if faults & BAD_INDPTR or (indptr is not None and len(indptr) != shape[0] + 1):
-        raise ValueError(
-            f"has an indptr that is not {shape[0] + 1} offsets from 0 to {len(indices)}"
-        )
-    if faults & OUT_OF_RANGE:
-        index = indices[(indices < 0) | (indices >= bound)][0]
-        axis = "rows" if indptr is None else "columns"
-        raise ValueError(f"has the index {index}, which is out of range for {bound} {axis}")
-    return not faults & UNORDERED
+def index_problem(status: int, got: int, storage: int, shape: Shape) -> str:
+    """Word MXSHIM_BAD_INDPTR or MXSHIM_INDEX_OUT_OF_RANGE, going on from the tensor's role."""
+    if status == lib.MXSHIM_BAD_INDPTR:
+        return f"has an indptr that is not {shape[0] + 1} offsets from 0 to {got}"
+    bound = f"{shape[1]} columns" if storage == CSR else f"{shape[0]} rows"
+    return f"has the index {got}, which is out of range for {bound}"
 
 
-def without_spare_room(data: Array, indices: Array, indptr: Array) -> tuple[Array, Array, Array]:
-    """CSR's arrays may go on past the last row."""
-    used = min(indptr.item(-1), len(data)) if len(indptr) else 0
-    if len(data) == len(indices) == used:
-        return data, indices, indptr
-    return data[:used], indices[:used], indptr
+def _checked(data: Array, indices: Array, indptr: Array | None, shape: Shape) -> tuple[Parts, bool]:
+    """Return the parts with int64 indices and no spare room, and whether they are in order."""
+    status, got, parts = check_sparse(data, indices, indptr, shape)
+    match status:
+        case lib.MXSHIM_OK | lib.MXSHIM_UNORDERED:
+            return parts, status == lib.MXSHIM_OK
+        case lib.MXSHIM_NOT_INDICES:
+            given = _describe(indptr if got else indices)
+            raise TypeError(f"has indices of {given}, not integers on one axis")
+        case lib.MXSHIM_UNFIT_DATA if not isinstance(data, np.ndarray):
+            raise TypeError(f"has data of {_describe(data)}, not a NumPy array")
+        case lib.MXSHIM_UNFIT_DATA:
+            wanted = f"{len(indices)} row(s) of {shape}" if indptr is None else "on one axis"
+            raise ValueError(f"has data of shape {data.shape}, which is not {wanted}")
+    raise ValueError(index_problem(status, got, ROW_SPARSE if indptr is None else CSR, shape))
 
 
-def _int64(indices: Array) -> Array:
-    flags = indices.flags
-    if indices.dtype == INT64 and indices.ndim == 1 and flags.c_contiguous and flags.aligned:
-        return indices
-    if indices.dtype.kind not in "iu" or indices.ndim != 1:
-        raise TypeError(
-            f"has indices of {indices.dtype}{list(indices.shape)}, not integers on one axis"
-        )
-    wide = new_array(indices.shape, INT64, INT64.itemsize, False)
-    wide[...] = indices
-    return wide
+def _describe(part: object) -> str:
+    if isinstance(part, np.ndarray):
+        return f"{part.dtype}{list(part.shape)}"
+    return f"type {type(part).__name__}"
 
 
 def _read_rows(value: RowSparse) -> Parts:
-    data, indices = value.data, _int64(value.indices)
-    if not value.shape or data.shape != (len(indices), *value.shape[1:]):
-        raise ValueError(
-            f"has data of shape {data.shape}, which is not {len(indices)} row(s) of {value.shape}"
-        )
-    if check_indices(indices, None, value.shape):
+    (data, indices, _), is_ordered = _checked(value.data, value.indices, None, value.shape)
+    if is_ordered:
         return data, indices, None
     indices, places = np.unique(indices, return_inverse=True)
     summed = np.zeros((len(indices), *data.shape[1:]), data.dtype)
@@ -142,11 +126,9 @@ def _read_csr(value: Any) -> Parts:
     if len(value.shape) != 2:
         raise ValueError(f"has shape {value.shape}, and CSR has two dimensions")
     value = value.tocsr()
-    data, indices, indptr = parts = without_spare_room(
-        value.data, _int64(value.indices), _int64(value.indptr)
-    )
-    if check_indices(indices, indptr, value.shape):
+    parts, is_ordered = _checked(value.data, value.indices, np.asarray(value.indptr), value.shape)
+    if is_ordered:
         return parts
-    tidy = type(value)((data, indices, indptr), shape=value.shape, copy=True)
+    tidy = type(value)(parts, shape=value.shape, copy=True)
     tidy.sum_duplicates()
-    return tidy.data, _int64(tidy.indices), _int64(tidy.indptr)
+    return _checked(tidy.data, tidy.indices, tidy.indptr, tidy.shape)[0]

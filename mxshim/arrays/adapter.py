@@ -41,9 +41,6 @@ class Reading(NamedTuple):
         shape = self.layout.shape if self.shape is None else tuple(self.shape.tolist())
         return shape, self.layout.dtype
 
-    def with_data(self, data: Array) -> "Reading":
-        return self._replace(owner=data, layout=data)
-
 
 class Adapter(_fastcall.Adapter):
     """The base class reads nothing. C also uses these attributes, each of which is optional:
@@ -55,6 +52,7 @@ class Adapter(_fastcall.Adapter):
     is_lazy(array), is_tracked(array), is_tracking(): after `use_exchange_table`, C reads an array
         by itself unless the first is true, or both of the others are.
     is_casting(): while it is true, a wrapper leaves a call with a float16 array to Python.
+    is_sparse: C reads CSR and RowSparse by itself, unless they need sorting or have a fault.
     """
 
     name = "NumPy"

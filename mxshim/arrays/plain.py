@@ -48,6 +48,9 @@ class _ArrayLikes(Adapter):
 class _Sparse(Adapter):
     """The operand's memory is the tensor's stored values."""
 
+    def __init__(self) -> None:
+        self.is_sparse = True
+
     def read(self, value: Any) -> Reading:
         if isinstance(value, Reading):  # A pullback has kept it.
             return value
@@ -56,6 +59,10 @@ class _Sparse(Adapter):
         is_copy = data is not stored and not _is_part_of(data, stored)
         shape, storage = np.array(value.shape, np.int64), sparse.storage_of(value)
         return Reading(data, data, ON_CPU, is_copy, shape, storage, indices, indptr)
+
+    def kept(self, fields: tuple[Any, ...], data: Array) -> Reading:
+        """Return what a pullback keeps of an input, whose kernel saw `data` as its values."""
+        return Reading._make(fields)._replace(owner=data, layout=data)
 
     def describe(self, value: Any) -> Reading:
         dense = Reading.of_spec(value.shape, value.dtype, ON_CPU)

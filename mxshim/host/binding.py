@@ -14,8 +14,9 @@ from mxshim.abi import address_of
 from mxshim.arrays import choose_adapter
 from mxshim.arrays.adapter import ON_CPU
 from mxshim.host import attrs, messages
-from mxshim.host.sparse_outputs import SparseOutputs
+from mxshim.host.sparse_outputs import blank_output
 from mxshim.loader.registry import Registration
+from mxshim.sparse import RowSparse
 from mxshim.tensor import Spec, TensorSpec
 
 
@@ -112,6 +113,7 @@ _fastcall.set_hooks(
     explain=messages.explain,
     warn_of_leak=warn_if_states_leak,
     launcher=_launcher,
-    sparse_outputs=SparseOutputs,
+    row_sparse=RowSparse,
+    blank_output=blank_output,
     shares_memory=np.shares_memory,
 )

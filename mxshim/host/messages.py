@@ -11,7 +11,7 @@ from mxshim.faults import Fault, take_fault
 from mxshim.host.absent import AbsentLibrary
 from mxshim.host.attrs import AS_DTYPE, AS_STR, Attrs, unpack
 from mxshim.loader.registry import Registration
-from mxshim.sparse import STORAGE_NAMES
+from mxshim.sparse import STORAGE_NAMES, index_problem
 from mxshim.tensor import MAX_DIMENSION, MAX_NDIM, Shape, Spec, describe
 
 
@@ -82,7 +82,7 @@ def explain(op: Registration, attrs: Attrs, operands: Any, *facts: Any) -> NoRet
 
 
 def _error(fault: Fault, call: FailedCall) -> BaseException:
-    for word in (_of_operands, _of_writes, _of_inputs, _of_answers, _of_operator):
+    for word in (_of_operands, _of_writes, _of_inputs, _of_answers, _of_sparse, _of_operator):
         if (error := word(fault, call, call.op.name)) is not None:
             return error
     if call.plan:
@@ -248,6 +248,27 @@ def _of_answers(fault: Fault, call: FailedCall, name: str) -> BaseException | No
         case lib.MXSHIM_NOT_SPARSE_SHAPE:
             return OpError(f"{name}: {role} {_not_sparse_shape(fault)}")
     return None
+
+
+def _of_sparse(fault: Fault, call: FailedCall, name: str) -> BaseException | None:
+    if not (plan := call.plan):
+        return None
+    output = fault.position - call.num_inputs
+    match fault.status:
+        case lib.MXSHIM_NOT_SPARSE_OUTPUT:
+            cause = f"it called alloc_sparse for output {fault.got}, which is not sparse"
+        case lib.MXSHIM_BAD_SPARSE_REQUEST:
+            cause = (
+                f"it asked for {fault.got} indices and an indptr of {fault.wanted} for output "
+                f"{output}, which is {STORAGE_NAMES[plan.output_storage(output)]} of shape "
+                f"{plan.outputs[output][0]}"
+            )
+        case lib.MXSHIM_BAD_INDPTR | lib.MXSHIM_INDEX_OUT_OF_RANGE:
+            storage, shape = plan.output_storage(output), plan.outputs[output][0]
+            cause = f"output {output} {index_problem(fault.status, fault.got, storage, shape)}"
+        case _:
+            return None
+    return OpError(f"{context(plan)}: {cause}")
 
 
 def _of_operator(fault: Fault, call: FailedCall, name: str) -> BaseException | None:

@@ -7,7 +7,6 @@ from support import assert_array_equal, f32, misaligned, run_python
 
 import mxshim
 from mxshim import RowSparse
-from mxshim.sparse import check_indices
 
 sp = pytest.importorskip("scipy.sparse")
 
@@ -96,6 +95,13 @@ def test_a_dense_output_takes_out(ops):
     out = np.ones(6, "f4")[::2]
     assert ops.matvec(sp.csr_array(DENSE), VECTOR, out=out) is out
     assert_array_equal(out, DENSE @ VECTOR)
+
+
+@pytest.mark.parametrize("part", ["data", "indices", "indptr"])
+def test_out_may_lie_over_an_input_s_arrays(ops, part):
+    matrix = CSR_FORMS["int64"]()
+    out = getattr(matrix, part).view("f4")[:3]
+    assert_array_equal(ops.matvec(matrix, VECTOR, out=out), DENSE @ VECTOR)
 
 
 def test_gradients(ops):
@@ -204,21 +210,3 @@ def test_row_sparse_needs_no_scipy(library_path):
     """
     output = run_python(code, library_path("sparse")).stdout
     assert output == '[[0.0], [2.0]]\na CSR output needs SciPy: pip install ".[sparse]"\n'
-
-
-def test_the_index_check_agrees_with_a_plain_one():
-    rng, seen = np.random.default_rng(0), set()
-    for _ in range(3000):
-        rows = [np.sort(rng.choice(5, rng.integers(4), False)) for _ in range(rng.integers(1, 5))]
-        indices, indptr = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
-        if len(indices):
-            indices[rng.integers(len(indices))] = rng.choice([*range(-1, 6), -(2**63), 2**63 - 1])
-        if not all(0 <= index < 5 for index in indices):
-            seen.add("out of range")
-            with pytest.raises(ValueError, match="out of range"):
-                check_indices(indices, indptr, (len(rows), 5))
-        else:
-            rising = all((np.diff(row) > 0).all() for row in np.split(indices, indptr[1:-1]))
-            seen.add(rising)
-            assert check_indices(indices, indptr, (len(rows), 5)) == rising
-    assert len(seen) == 3

@@ -6,11 +6,12 @@ PyArray_Descr *dtypes[MXSHIM_NUM_DTYPES];
 
 static PyObject *set_hooks(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords) {
   static char *names[] = {"choose_adapter", "spell", "merge", "refuse_attribute", "explain",
-                          "warn_of_leak", "launcher", "sparse_outputs", "shares_memory", NULL};
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "$OOOOOOOOO", names, &hooks.choose_adapter,
+                          "warn_of_leak", "launcher", "row_sparse", "blank_output",
+                          "shares_memory", NULL};
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "$OOOOOOOOOO", names, &hooks.choose_adapter,
                                    &hooks.spell, &hooks.merge, &hooks.refuse_attribute,
                                    &hooks.explain, &hooks.warn_of_leak, &hooks.launcher,
-                                   &hooks.sparse_outputs, &hooks.shares_memory)) {
+                                   &hooks.row_sparse, &hooks.blank_output, &hooks.shares_memory)) {
     return NULL;
   }
   Py_INCREF(keywords); /* The dict is never released, so the hooks in it stay alive. */
@@ -28,8 +29,7 @@ bool add_ops(PyObject *module) {
       {"adapter_for", find_adapter, METH_O, "Give the adapter for an object's type."},
       {"pack", FASTCALL(attrs_pack) | METH_KEYWORDS, "Spell keywords as a library's attributes."},
       {"fingerprint", FASTCALL(fingerprint), "Hash the bytes of contiguous arrays."},
-      {"index_faults", index_faults, METH_VARARGS,
-       "Give flags for what is amiss in sparse indices."},
+      {"check_sparse", sparse_check, METH_VARARGS, "Check and widen a sparse tensor's arrays."},
       {0},
   };
   const int numbers[] = {NPY_FLOAT, NPY_DOUBLE, NPY_HALF, NPY_UBYTE, NPY_INT, NPY_BYTE, NPY_LONG};
@@ -40,5 +40,5 @@ bool add_ops(PyObject *module) {
   for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++) {
     if (PyModule_AddType(module, types[i])) return false;
   }
-  return !PyModule_AddFunctions(module, functions);
+  return operands_start() && sparse_start() && !PyModule_AddFunctions(module, functions);
 }

@@ -1,5 +1,6 @@
-/* Reading what a caller gave as operands. C reads NumPy's arrays, and the plain tensors of a
- * library that has DLPack's exchange table. Anything else goes to its adapter's Python methods. */
+/* Reading what a caller gave as operands. C reads NumPy's arrays, the plain tensors of a library
+ * that has DLPack's exchange table, and the usual sparse tensors. Anything else goes to its
+ * adapter's Python methods. */
 #include "python/ops/ops.h"
 
 static inline int dtype_code(int type_number) {
@@ -21,14 +22,20 @@ static inline void read_array(Operand *operand, PyArrayObject *array) {
                    (PyArray_ISWRITEABLE(array) ? 0 : READ_ONLY);
 }
 
-/* Adapters are found by type, and last as long as the process. */
+static PyObject *adapters_by_type, *read_name, *describe_name;
+
+bool operands_start(void) {
+  return (adapters_by_type = PyDict_New()) && (read_name = PyUnicode_InternFromString("read")) &&
+         (describe_name = PyUnicode_InternFromString("describe"));
+}
+
+/* No entry is ever replaced or removed, so a borrowed adapter lasts as long as the process. */
 Adapter *adapter_for(PyObject *value) {
-  static PyObject *by_type;
-  if (!by_type && !(by_type = PyDict_New())) return NULL;
-  PyObject *type = (PyObject *)Py_TYPE(value), *adapter = PyDict_GetItemWithError(by_type, type);
+  PyObject *type = (PyObject *)Py_TYPE(value);
+  PyObject *adapter = PyDict_GetItemWithError(adapters_by_type, type);
   if (adapter || PyErr_Occurred()) return (Adapter *)adapter;
   PyObject *made = PyObject_CallOneArg(hooks.choose_adapter, value);
-  adapter = made ? PyDict_SetDefault(by_type, type, made) : NULL;
+  adapter = made ? PyDict_SetDefault(adapters_by_type, type, made) : NULL;
   Py_XDECREF(made);
   return (Adapter *)adapter;
 }
@@ -48,25 +55,32 @@ static enum Read read_plain_tensor(Operand *operand, enum Need need) {
   return truth < 0 ? READ_FAILED : truth ? READ_TRACKED : READ_DONE;
 }
 
-static bool read_in_python(Operand *operand, enum Need need) {
-  static PyObject *read, *describe;
-  if (!intern(&read, "read") || !intern(&describe, "describe")) return false;
+static PyObject *reading_of(const Operand *operand, enum Need need) {
+  if (operand->adapter->is_sparse && need == NEEDS_DATA) {
+    PyObject *fields = sparse_read(operand->value);
+    if (fields || PyErr_Occurred()) return fields;
+  }
   PyObject *const args[] = {(PyObject *)operand->adapter, operand->value};
-  operand->held = PyObject_VectorcallMethod(need == NEEDS_SPEC ? describe : read, args, 2, NULL);
-  PyObject *layout, *shape, *indices, *indptr;
-  int is_copy;
-  if (!operand->held ||
-      !PyArg_ParseTuple(operand->held, "OO!ipOiOO", &operand->owner, &PyArray_Type, &layout,
-                        &operand->gpu, &is_copy, &shape, &operand->storage, &indices, &indptr)) {
-    return false;
+  return PyObject_VectorcallMethod(need == NEEDS_SPEC ? describe_name : read_name, args, 2, NULL);
+}
+
+static bool take_reading(Operand *operand, PyObject *reading) {
+  if (!(operand->held = reading)) return false;
+  if (!PyTuple_Check(reading) || PyTuple_GET_SIZE(reading) != READING_SIZE ||
+      !PyArray_Check(PyTuple_GET_ITEM(reading, READING_LAYOUT))) {
+    return PyErr_BadArgument();
   }
-  read_array(operand, (PyArrayObject *)layout);
-  if (is_copy) operand->flags |= IS_COPY;
-  if (shape != Py_None) {
-    operand->spec.shape = PyArray_DATA((PyArrayObject *)shape);
-    operand->spec.ndim = PyArray_DIM((PyArrayObject *)shape, 0);
+  PyObject *const *fields = PySequence_Fast_ITEMS(reading);
+  operand->owner = fields[READING_OWNER];
+  operand->gpu = PyLong_AsLong(fields[READING_GPU]);
+  operand->storage = PyLong_AsLong(fields[READING_STORAGE]);
+  read_array(operand, (PyArrayObject *)fields[READING_LAYOUT]);
+  if (PyObject_IsTrue(fields[READING_IS_COPY])) operand->flags |= IS_COPY;
+  if (fields[READING_SHAPE] != Py_None) {
+    operand->spec.shape = PyArray_DATA((PyArrayObject *)fields[READING_SHAPE]);
+    operand->spec.ndim = PyArray_DIM((PyArrayObject *)fields[READING_SHAPE], 0);
   }
-  return true;
+  return !PyErr_Occurred();
 }
 
 NOINLINE static enum Read read_other(Call *call, Operand *operand, enum Need need) {
@@ -83,7 +97,9 @@ NOINLINE static enum Read read_other(Call *call, Operand *operand, enum Need nee
   if (adapter->adopt) call->adapter = adapter;
   const enum Read read = read_plain_tensor(operand, need);
   if (read == READ_DONE || read == READ_FAILED || need == NEEDS_PLAIN) return read;
-  if (!read_in_python(operand, need)) return refuse_with_exception(call, MXSHIM_UNREADABLE, index);
+  if (!take_reading(operand, reading_of(operand, need))) {
+    return refuse_with_exception(call, MXSHIM_UNREADABLE, index);
+  }
   call->has_sparse |= operand->storage != MXSHIM_DENSE;
   return READ_DONE;
 }
@@ -139,7 +155,7 @@ void call_end(Call *call) {
   if (MXSHIM_RARELY(call->operands != call->on_stack)) PyMem_Free(call->operands);
   if (MXSHIM_RARELY(call->run.sparse)) {
     PyMem_Free(call->run.sparse);
-    Py_XDECREF(call->sparse_outputs);
+    sparse_outputs_end(call);
   }
 }
 
@@ -168,6 +184,7 @@ PyTypeObject AdapterType = {
     .tp_members = (PyMemberDef[]){
         HOOK(is_lazy), HOOK(is_tracked), HOOK(is_tracking), HOOK(is_casting), HOOK(wrote),
         HOOK(adopt), HOOK(check_result),
-        {"alignment", T_PYSSIZET, offsetof(Adapter, alignment), 0, NULL}, {0},
+        {"alignment", T_PYSSIZET, offsetof(Adapter, alignment), 0, NULL},
+        {"is_sparse", T_BOOL, offsetof(Adapter, is_sparse), 0, NULL}, {0},
     },
 };

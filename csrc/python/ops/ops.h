@@ -12,7 +12,7 @@ extern PyTypeObject AdapterType, BindingType, LauncherType, LoadedOpType, PlanTy
 /* module.c: what Python does for C, as mxshim.host.binding lists it. */
 extern struct Hooks {
   PyObject *choose_adapter, *spell, *merge, *refuse_attribute, *explain, *warn_of_leak, *launcher,
-      *sparse_outputs, *shares_memory;
+      *row_sparse, *blank_output, *shares_memory;
 } hooks;
 extern PyArray_Descr *dtypes[MXSHIM_NUM_DTYPES];
 
@@ -23,6 +23,7 @@ typedef struct {
   PyObject *plain_types, *is_lazy, *is_tracked, *is_tracking, *is_casting;
   PyObject *wrote, *adopt, *check_result;
   Py_ssize_t alignment;
+  char is_sparse;
 } Adapter;
 
 enum {
@@ -46,8 +47,11 @@ typedef struct {
   PyObject *held, *copy;   /* the operand's only references; `held` keeps `owner` and `layout` */
 } Operand;
 
-/* The fields of mxshim.arrays.adapter.Reading, a tuple, that only a sparse operand needs. */
-enum { READING_INDICES = 6, READING_INDPTR };
+/* The fields of mxshim.arrays.adapter.Reading, a tuple. */
+enum {
+  READING_OWNER, READING_LAYOUT, READING_GPU, READING_IS_COPY, READING_SHAPE, READING_STORAGE,
+  READING_INDICES, READING_INDPTR, READING_SIZE
+};
 
 enum { OPERANDS_ON_STACK = 8 };
 
@@ -66,7 +70,7 @@ typedef struct Call {
   Adapter *adapter; /* that of the results, or NULL for NumPy */
   int gpu;
 
-  PyObject *sparse_outputs;                /* held */
+  struct SparseOutput *sparse_outputs;     /* held, by sparse_outputs.c */
   PyObject *stream, *blocks, *begun;       /* held, by launch.c */
   void *side_stream, *fence;               /* the caller's stream or NULL, and a CUDA event */
   int capturing, driver_error;
@@ -78,7 +82,8 @@ static inline void call_start(Call *call, PyObject *registration, PyObject *attr
   /* One initializer for it all would compile to `rep stos`, a tenth of a small call. */
   call->run = (MXShimRun){.is_call = true};
   call->plan = call->creator = NULL;
-  call->state = call->workspace = call->sparse_outputs = call->type = NULL;
+  call->state = call->workspace = call->type = NULL;
+  call->sparse_outputs = NULL;
   call->keep = call->num_inputs = call->count = 0;
   call->has_out = call->is_backward = call->has_sparse = call->any_order = false;
   call->adapter = NULL;
@@ -108,6 +113,7 @@ enum Need {
   NEEDS_PLAIN, /* C must be able to read it alone, or else the read stops with no exception */
 };
 enum Read { READ_FAILED, READ_DONE, READ_TRACKED, READ_UNUSUAL };
+bool operands_start(void); /* once, as the module is made */
 enum Read call_read(Call *call, PyObject *const *values, Py_ssize_t count, enum Need need);
 Adapter *adapter_for(PyObject *value); /* borrowed */
 bool call_reserve(Call *call, Py_ssize_t count);
@@ -120,9 +126,7 @@ bool exchange_read(Operand *operand);
 PyObject *exchange_new(const Adapter *adapter, MXShimSpec spec, size_t size, size_t alignment,
                        void **data);
 
-/* attrs.c. `values` are those of `keywords`, of which the one at `skip` is no attribute. */
-PyObject *attrs_for(LoadedOp *op, PyObject *base, PyObject *keywords, PyObject *const *values,
-                    Py_ssize_t skip);
+/* attrs.c */
 PyObject *attrs_pack(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 
 static inline Py_ssize_t find_keyword(PyObject *keywords, const char *wanted) {
@@ -172,8 +176,23 @@ bool launch_begin(Call *call, PyObject **owner);
 bool launch_check(Call *call, int status);
 bool launch_leave(Call *call);
 
-/* sparse.c and fingerprint.c */
-PyObject *index_faults(PyObject *module, PyObject *args);
+/* sparse_parts.c */
+bool sparse_start(void); /* once, as the module is made */
+PyObject *sparse_check(PyObject *module, PyObject *args);
+
+/* sparse_inputs.c */
+/* Gives a tuple of Reading's fields. NULL with no exception leaves the value to Python. */
+PyObject *sparse_read(PyObject *value);
+bool sparse_list_indices(Call *call); /* It makes `run.sparse`, which call_end frees. */
+bool sparse_indices_overlap(const Operand *input, const void *start, size_t size);
+
+/* sparse_outputs.c. `number` counts from the first output. */
+bool sparse_outputs_start(Call *call);
+bool sparse_output_allocate(Call *call, int number, int count, int offsets, void **pointers);
+PyObject *sparse_output_finish(Call *call, int number);
+void sparse_outputs_end(Call *call);
+
+/* fingerprint.c */
 PyObject *fingerprint(PyObject *module, PyObject *const *arrays, Py_ssize_t count);
 
 #endif

@@ -81,29 +81,6 @@ bool replace_output(Call *call, int index, PyArrayObject *array) {
   return true;
 }
 
-NOINLINE static bool prepare_sparse(Call *call) {
-  const int count = call->count;
-  int64_t *rows = call->run.sparse = PyMem_Calloc(4 * count, sizeof *rows);
-  if (!rows) return PyErr_NoMemory();
-  PyObject *inputs = PyTuple_New(call->num_inputs);
-  for (int i = 0; inputs && i < call->num_inputs; i++) {
-    const Operand *operand = call->operands + i;
-    PyTuple_SET_ITEM(inputs, i, Py_NewRef(operand->value));
-    const int num_parts = operand->storage == MXSHIM_CSR ? 2 : operand->storage != MXSHIM_DENSE;
-    for (int part = 0; part < num_parts; part++) {
-      PyArrayObject *array =
-          (PyArrayObject *)PyTuple_GET_ITEM(operand->held, READING_INDICES + part);
-      rows[part * count + i] = (intptr_t)PyArray_DATA(array);
-      rows[(2 + part) * count + i] = PyArray_DIM(array, 0);
-    }
-  }
-  if (!inputs) return false;
-  PyObject *const args[] = {(PyObject *)call->plan, inputs};
-  call->sparse_outputs = PyObject_Vectorcall(hooks.sparse_outputs, args, 2, NULL);
-  Py_DECREF(inputs);
-  return call->sparse_outputs != NULL;
-}
-
 static bool run_kernel(Call *call, const MXShimPlan *plan) {
   PyObject *owner = call->state;
   if (MXSHIM_RARELY(call->gpu >= 0) && !launch_begin(call, &owner)) return false;
@@ -136,10 +113,7 @@ static PyObject *finish_output(Call *call, int output) {
   Operand *operand = call->operands + call->num_inputs + output;
   if (operand->value) return Py_NewRef(operand->value);
   if (operand->flags & TO_ADOPT) return PyObject_CallOneArg(call->adapter->adopt, operand->owner);
-  if (operand->storage) {
-    operand->owner = operand->held =
-        PyObject_CallMethod(call->sparse_outputs, "finish", "i", output);
-  }
+  if (operand->storage) operand->owner = operand->held = sparse_output_finish(call, output);
   return Py_XNewRef(operand->owner);
 }
 
@@ -172,7 +146,10 @@ static PyObject *run_plan(Call *call) {
   for (int i = 0; i < call->count; i++) data[i] = call->operands[i].data;
   call->run.data = data;
   if (!call->has_out && !add_outputs(call, plan, data, zeroed)) return NULL;
-  if (MXSHIM_RARELY(plan->is_sparse) && !prepare_sparse(call)) return NULL;
+  if (MXSHIM_RARELY(plan->is_sparse) &&
+      !(sparse_list_indices(call) && sparse_outputs_start(call))) {
+    return NULL;
+  }
 
   if (MXSHIM_RARELY(call->gpu >= 0) && !launch_enter(call)) return NULL;
   bool ok = (MXSHIM_USUALLY(!stages) || stage(call, data)) && run_kernel(call, plan) &&
@@ -191,7 +168,8 @@ static PyObject *kept_operands(const Call *call) {
     const Operand *operand = call->operands + i;
     PyObject *array = operand->copy ?: operand->owner;
     PyObject *item = operand->storage && operand->value
-                         ? PyObject_CallMethod(operand->held, "with_data", "(O)", array)
+                         ? PyObject_CallMethod((PyObject *)operand->adapter, "kept", "OO",
+                                               operand->held, array)
                          : Py_NewRef(array);
     if (item) PyList_SET_ITEM(kept, i, item);
     else Py_CLEAR(kept);

@@ -62,10 +62,14 @@ NOINLINE static bool check_writable(const Call *call, int index) {
   return true;
 }
 
-/* Operands of another layout are replaced by copies, so they are in nobody's way. */
+/* Operands of another layout are replaced by copies, so they are in nobody's way. The indices of a
+ * sparse one are not, and must stay as they were checked. */
 NOINLINE static bool overlaps_another(const Call *call, const Operand *operand) {
   for (const Operand *other = call->operands; other < call->operands + call->count; other++) {
     if (other != operand && has_kernel_layout(call, other) && overlap(call, operand, other)) {
+      return true;
+    }
+    if (other->storage && sparse_indices_overlap(other, operand->data, size_of(call, operand))) {
       return true;
     }
   }

@@ -18,7 +18,16 @@ enum {
   MXSHIM_WRITES_COPY,      /* index */
   MXSHIM_WRITES_READ_ONLY, /* index */
   MXSHIM_WRITES_EXPANDED,  /* index */
-  MXSHIM_WRITES_SHARED     /* index; got: the other operand */
+  MXSHIM_WRITES_SHARED,    /* index; got: the other operand */
+  /* A kernel misused alloc_sparse. */
+  MXSHIM_NOT_SPARSE_OUTPUT,  /* got: the output that it named */
+  MXSHIM_BAD_SPARSE_REQUEST, /* index; got, wanted: the lengths of indices and indptr it named */
+  /* A sparse tensor's arrays are not as kernels expect. mxshim.sparse words these. */
+  MXSHIM_NOT_INDICES,        /* got: 0 for the indices, or 1 for the indptr */
+  MXSHIM_UNFIT_DATA,
+  MXSHIM_BAD_INDPTR,         /* index; got: the number of stored elements */
+  MXSHIM_INDEX_OUT_OF_RANGE, /* index; got: the first such index */
+  MXSHIM_UNORDERED
 };
 
 /* What a call keeps for its backward. */
