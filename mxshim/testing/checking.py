@@ -8,14 +8,11 @@ from mxshim.host.attrs import pack
 from mxshim.host.messages import describe_call
 from mxshim.host.op import Op
 from mxshim.sparse import storage_of
-from mxshim.testing import dtypes, examiner
+from mxshim.testing import dtypes, examiner, leaks
 from mxshim.testing.inputs import require_seed, to_given
 from mxshim.testing.loading import OpInFile, is_customop_file
 from mxshim.testing.process import DEFAULT_TIMEOUT, Child, Progress
 from mxshim.testing.report import ADVICE, Finding, Report
-
-# The leak check reads malloc's count. These make it include Python's objects, and no freed blocks.
-_ENVIRONMENT = {"PYTHONMALLOC": "malloc", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 
 class CheckFailed(AssertionError):
@@ -93,7 +90,7 @@ def examine(
             child.items.append({"note": note})
             child.facts["finished"] = True
             return _report(call, child, allowed, seed)
-    child.run_module(examiner.__name__, job, _ENVIRONMENT)
+    child.run_module(examiner.__name__, job, leaks.ENVIRONMENT)
     if "refusal" in child.facts:
         raise ValueError(child.facts["refusal"])
     return _report(call, child, allowed, seed)

@@ -1,11 +1,14 @@
 """The stage that watches memory over many calls, and over many states."""
 
+import contextlib
 import ctypes
 import functools
 import gc
 import sys
+import sysconfig
 import time
-from collections.abc import Callable
+import tracemalloc
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mxshim._fastcall import Owner
@@ -16,8 +19,17 @@ from mxshim.testing.harness import BACKWARD, FORWARD, Harness, Results, Trial, r
 # the last three. They pass _ENOUGH calls only while memory grows, in case a cache is filling.
 _ROUNDS, _ENOUGH, _MOST = 3, 64, 2048
 _SECONDS, _BYTES = 3.0, 2**28  # reaching either limit ends the rounds early
-# Growth counts from these many bytes (a call, a round): in malloc's count, then in resident memory.
-_THRESHOLDS = ((8, 128), (PAGE // 4, 16 * PAGE))
+# Growth counts from these many bytes (a call, a round): in tracemalloc's count, then in malloc's,
+# then in resident memory.
+_THRESHOLDS = ((8, 128), (8, 128), (PAGE // 4, 16 * PAGE))
+
+# These make malloc's count include Python's objects, and no freed blocks. A free-threaded Python
+# cannot put its objects there, so tracemalloc counts them.
+_TRACES = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+ENVIRONMENT = {
+    "PYTHONMALLOC": "default" if _TRACES else "malloc",
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",
+}
 
 _libc = ctypes.CDLL(None)
 
@@ -58,6 +70,17 @@ def leaks(harness: Harness, trial: Trial, plain: Results) -> None:
         harness.find("leak", "destructor", f"memory grows by {found} states")
 
 
+@contextlib.contextmanager
+def _counting_objects() -> Iterator[None]:
+    if _TRACES:
+        tracemalloc.start()
+    try:
+        yield
+    finally:
+        tracemalloc.stop()
+
+
+@_counting_objects()
 def _growth(action: Callable[[], None]) -> str | None:
     """Say how fast memory grows as `action` is repeated, if it keeps growing."""
     deadline = time.monotonic() + _SECONDS
@@ -82,7 +105,7 @@ def _growth(action: Callable[[], None]) -> str | None:
     return None
 
 
-def _usage() -> tuple[int, int]:
+def _usage() -> tuple[int, int, int]:
     gc.collect()
     # Python's method cache keeps the name of each workspace request, until it is full.
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
@@ -91,4 +114,5 @@ def _usage() -> tuple[int, int]:
         _libc.mallinfo2.restype = _MallocInfo
         counts = _libc.mallinfo2().counts
         allocated = counts[4] + counts[7]  # in blocks that it mapped, and on its heaps
-    return allocated, int(Path("/proc/self/statm").read_bytes().split()[1]) * PAGE
+    resident = int(Path("/proc/self/statm").read_bytes().split()[1]) * PAGE
+    return tracemalloc.get_traced_memory()[0], allocated, resident

@@ -1,5 +1,7 @@
 """`check_op`, on operators of a library and in Python."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -29,6 +31,11 @@ def past_the_end(x):
     return np.lib.stride_tricks.as_strided(x, (x.size + 1,))[1:].copy()
 
 
+def hoarder(x):
+    hoard.append(bytes(500))
+    return x
+
+
 def test_options_of_the_load_reach_the_child(library_path):
     op = mxshim.load(library_path("planted"), alignment=64).stateless
     assert "alignment" in check_op(op, [1, 2, 3], alignment=64, traps=1).ruled_out
@@ -46,6 +53,11 @@ def test_python_states_that_are_sound_and_that_leak():
     assert {"gradient", "leak", "varies"} <= set(check_op(op, TensorSpec(4), trials=100).ruled_out)
     (finding,) = check_op(op, TensorSpec(4), leaks=True, allow=["leak"]).allowed
     assert (finding.kind, finding.phase) == ("leak", "destructor")
+
+
+def test_a_leak_of_python_objects_is_measured():
+    (finding,) = check_op(mxshim.register(hoarder), TensorSpec(4), allow=["leak"]).allowed
+    assert 500 < int(re.search(r"about (\d+) bytes", finding.detail)[1]) < 600
 
 
 def test_a_python_function_is_guarded_too():
