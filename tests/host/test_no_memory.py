@@ -9,7 +9,7 @@ import sysconfig
 
 import pytest
 from paths import GROUPS
-from support import OPS, TIMEOUT, compile_plain
+from support import FREE_THREADED, OPS, TIMEOUT, compile_plain
 
 # A call that was failing anyway may keep its own error, with less detail. CPython itself loses an
 # exception if it has no memory for the frames of its traceback.
@@ -25,7 +25,7 @@ def starve(libraries, tmp_path_factory):
     shim = tmp_path_factory.mktemp("scarce") / "libscarce.so"
     include = f"-I{sysconfig.get_path('include')}"
     compile_plain(shim, "-O2", include, "-xc", OPS / "scarce_memory.c")
-    allocator = "default" if sysconfig.get_config_var("Py_GIL_DISABLED") else "malloc"
+    allocator = "default" if FREE_THREADED else "malloc"
     environment = {**os.environ, "LD_PRELOAD": str(shim), "PYTHONMALLOC": allocator}
 
     def outcomes(group):

@@ -7,7 +7,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import OPS, TIMEOUT, alive, compile_plain, f32, run_python
+from support import FREE_THREADED, OPS, TIMEOUT, alive, compile_plain, f32, run_python
 
 import mxshim
 
@@ -52,6 +52,8 @@ def test_destroyed_once_at_once_on_the_thread_that_lets_go(tracked, end):
     thread.start(), thread.join()
     assert not alive() and tracked.instance() is None
     states.clear()
+    if FREE_THREADED and end is list.clear:
+        thread = threading.current_thread()  # CPython leaves the last release to an object's maker.
     assert (tracked.events, tracked.thread) == (["__init__", "forward", "destroy"], thread)
 
 

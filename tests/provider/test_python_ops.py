@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import alive, assert_array_equal, f32, misaligned
+from support import FREE_THREADED, alive, assert_array_equal, f32, misaligned
 
 import mxshim
 from mxshim import StatefulOp, TensorSpec
@@ -284,7 +284,7 @@ def test_a_definition_that_nothing_reaches_is_freed(form):
         return weakref.ref(table)
 
     tables = [factory() for _ in range(3)]
-    if form != "function":  # Python itself frees these only by its collector.
+    if form != "function" or FREE_THREADED:  # Python frees these only by its collector.
         gc.collect()
     assert [each() is None for each in tables] == [True, True, False]
 

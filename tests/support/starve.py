@@ -11,12 +11,12 @@ import itertools
 import json
 import re
 import sys
-import sysconfig
 from pathlib import Path
 
 import numpy as np
 import paths
 import stand_in
+from support import FREE_THREADED
 
 import mxshim
 from mxshim.abi import ffi, lib
@@ -126,7 +126,7 @@ if __name__ == "__main__":
     for each in group.values():
         each()
     describe_code()
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    if FREE_THREADED:
         process.wrap_allocators(process.PyMem_GetAllocator, process.PyMem_SetAllocator)
     gc.collect()
     gc.freeze()

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ from mxshim.builder import sdk
 ROOT = Path(__file__).parents[2]
 OPS = Path(__file__).with_name("ops")
 TIMEOUT = 120
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 
 def f32(*values):
