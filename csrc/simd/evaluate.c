@@ -22,6 +22,15 @@ typedef struct {
 #define JOIN_(a, b, c, d) a##b##c##d
 #define JOIN(a, b, c, d) JOIN_(a, b, c, d)
 
+/* GCC would reorder a chunk's loads, and often reverses them, which defeats the CPU's prefetcher.
+ * An empty statement that claims to need each packet keeps them in order. */
+#define IN_ORDER(packet) JOIN(IN_ORDER_, ARCH, , )(packet)
+#define IN_ORDER_plain(packet)
+#define IN_ORDER_sse2(packet) __asm__ volatile("" : "+v"(packet))
+#define IN_ORDER_avx2 IN_ORDER_sse2
+#define IN_ORDER_avx512 IN_ORDER_sse2
+#define IN_ORDER_neon(packet) __asm__ volatile("" : "+w"(packet))
+
 /* The compiler's vector types have no square root, so each arch names its own. */
 #define SQRT_plain_32(v) (P){__builtin_sqrtf((v)[0])}
 #define SQRT_plain_64(v) (P){__builtin_sqrt((v)[0])}
@@ -74,24 +83,28 @@ bool mxshim_arch_available(int arch) { return (bool[]){true, MXSHIM_SIMD_ARCHS(C
 struct MXShimEvaluator {
   const MXShimPass *pass;
   const Machine *machine;
+  bool is_allocated;
   Lanes *sums;
   char *scalars;
-  char *padded; /* a chunk for each array, in which run_remnant pads a partial one */
+  char *padded; /* a chunk for each array, for when it cannot be used where it lies */
   char *slots[];
 };
 
-MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scalars, int count) {
+MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scalars, int count,
+                                      MXShimEvaluatorRoom *room) {
   const int num_arrays = pass->num_inputs + pass->num_outputs;
   const int num_slots = num_arrays + pass->num_temporaries;
   const size_t head = sizeof(MXShimEvaluator) + num_slots * sizeof(char *);
   const size_t temporaries = (size_t)pass->num_temporaries * TEMPORARY_BYTES;
   const size_t padded = num_arrays * MAX_CHUNK_BYTES, sums = pass->num_sums * sizeof(Lanes);
-  MXShimEvaluator *self = malloc(head + 64 + temporaries + padded + sums + count * sizeof(double));
+  const size_t bytes = head + 64 + temporaries + padded + sums + count * sizeof(double);
+  MXShimEvaluator *self = bytes <= sizeof *room ? (void *)room : malloc(bytes);
   if (!self) return NULL;
   char *memory = (char *)self + head;
   memory += -(uintptr_t)memory % 64;
   *self = (MXShimEvaluator){.pass = pass,
                             .machine = &machines[pass->arch][pass->item_size == sizeof(double)],
+                            .is_allocated = bytes > sizeof *room,
                             .padded = memory + temporaries,
                             .sums = memset(memory + temporaries + padded, 0, sums),
                             .scalars = memory + temporaries + padded + sums};
@@ -103,6 +116,10 @@ MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scal
     else ((double *)self->scalars)[i] = scalars[i];
   }
   return self;
+}
+
+void mxshim_evaluator_free(MXShimEvaluator *self) {
+  if (self->is_allocated) free(self);
 }
 
 static void call_loop(const MXShimEvaluator *self, const MXShimInstruction *at, intptr_t count) {
@@ -138,31 +155,71 @@ static void run_block(const MXShimEvaluator *self, size_t size) {
 static void run_remnant(MXShimEvaluator *self, char *const *arrays, size_t offset, size_t size) {
   if (!size) return;
   const int num_inputs = self->pass->num_inputs, num_arrays = num_inputs + self->pass->num_outputs;
+  const size_t chunk = self->machine->chunk_bytes;
+  const size_t padding = (size <= chunk ? chunk : MAX_CHUNK_BYTES) - size;
   for (int i = 0; i < num_arrays; i++) {
     self->slots[i] = self->padded + i * MAX_CHUNK_BYTES;
     if (i >= num_inputs) continue;
     memcpy(self->slots[i], arrays[i] + offset, size);
-    memset(self->slots[i] + size, 0, MAX_CHUNK_BYTES - size); /* stale denormals would be slow */
+    memset(self->slots[i] + size, 0, padding); /* stale denormals would be slow */
   }
   run_block(self, size);
   for (int i = num_inputs; i < num_arrays; i++) memcpy(arrays[i] + offset, self->slots[i], size);
 }
 
+/* Packets that straddle cache lines are slower. This gives the bytes to skip so that the fewest
+ * accesses do. */
+static size_t bytes_to_align(const MXShimEvaluator *self, char *const *arrays, int num_arrays) {
+  const size_t mask = self->machine->chunk_bytes / CHUNK_PACKETS - 1;
+  int votes[64 / sizeof(float)] = {0}, best = 0;
+  for (int i = 0; i < num_arrays; i++) {
+    const int skipped = (-(uintptr_t)arrays[i] & mask) / sizeof(float);
+    const int weight = i < self->pass->num_inputs ? 1 : 2; /* A split store costs more. */
+    if ((votes[skipped] += weight * self->pass->accesses[i]) > votes[best]) best = skipped;
+  }
+  return best * sizeof(float);
+}
+
+/* Gives a bit for each output that would overwrite an input before the last read of that input. */
+static uint32_t outputs_to_stage(const MXShimPass *pass, char *const *arrays) {
+  uint32_t staged = 0;
+  for (int i = 0, slot = pass->num_inputs; i < pass->num_outputs; i++, slot++) {
+    for (uint32_t late = pass->late_reads[i]; late; late &= late - 1) {
+      if (arrays[__builtin_ctz(late)] == arrays[slot]) staged |= 1u << slot;
+    }
+  }
+  return staged;
+}
+
+static void run_chunks(MXShimEvaluator *self, char *const *arrays, size_t offset, size_t stop) {
+  const MXShimPass *pass = self->pass;
+  const uint32_t staged = outputs_to_stage(pass, arrays);
+  const bool needs_blocks = pass->num_temporaries || pass->num_sums;
+  const size_t block = staged ? MAX_CHUNK_BYTES : needs_blocks ? BLOCK_BYTES : stop - offset;
+  for (; offset < stop; offset += block) {
+    const size_t size = stop - offset < block ? stop - offset : block;
+    for (int i = 0; i < pass->num_inputs + pass->num_outputs; i++) {
+      self->slots[i] = staged >> i & 1 ? self->padded + i * MAX_CHUNK_BYTES : arrays[i] + offset;
+    }
+    run_block(self, size);
+    for (uint32_t left = staged; left; left &= left - 1) {
+      memcpy(arrays[__builtin_ctz(left)] + offset, self->slots[__builtin_ctz(left)], size);
+    }
+  }
+}
+
 void mxshim_evaluate(MXShimEvaluator *self, char *const *arrays, size_t count) {
   const MXShimPass *pass = self->pass;
-  const int num_arrays = pass->num_inputs + pass->num_outputs;
   const size_t size = count * pass->item_size;
-  /* Packets that straddle cache lines are slower, so a long pass first steps to the edge of one.
-   * But with sums, the splits must be the same for every address and every arch. */
-  const bool aligning = size >= 4 * BLOCK_BYTES && !pass->num_sums;
-  const size_t start = aligning ? -(uintptr_t)arrays[num_arrays - 1] % 64 : 0;
+  /* With sums, the splits must be the same for every address and every arch. */
   const size_t unit = pass->num_sums ? MAX_CHUNK_BYTES : self->machine->chunk_bytes;
+  if (size < unit) return run_remnant(self, arrays, 0, size);
+  const bool aligning = size >= 4 * BLOCK_BYTES && !pass->num_sums;
+  const size_t start =
+      aligning ? bytes_to_align(self, arrays, pass->num_inputs + pass->num_outputs) : 0;
   const size_t stop = size - (size - start) % unit;
   run_remnant(self, arrays, 0, start);
-  for (size_t offset = start; offset < stop; offset += BLOCK_BYTES) {
-    for (int i = 0; i < num_arrays; i++) self->slots[i] = arrays[i] + offset;
-    run_block(self, stop - offset < BLOCK_BYTES ? stop - offset : BLOCK_BYTES);
-  }
+  run_chunks(self, arrays, start, stop);
   run_remnant(self, arrays, stop, size - stop);
 }
 

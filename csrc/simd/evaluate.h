@@ -23,9 +23,17 @@ typedef struct {
 
 typedef struct MXShimEvaluator MXShimEvaluator;
 
-/* Returns an evaluator for the caller to free(), or NULL when out of memory. */
-MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scalars, int count);
-/* `arrays` is the inputs, then the outputs, each with `size` elements. */
+/* Most evaluators fit in this, on their caller's stack, which spares a small call a malloc. */
+typedef struct {
+  _Alignas(max_align_t) char bytes[8192];
+} MXShimEvaluatorRoom;
+
+/* Returns NULL when out of memory. `room` must outlive the evaluator. */
+MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scalars, int count,
+                                      MXShimEvaluatorRoom *room);
+void mxshim_evaluator_free(MXShimEvaluator *evaluator);
+/* `arrays` is the inputs, then the outputs, each with `size` elements. An output may be an input,
+ * but must not overlap one in any other way. */
 void mxshim_evaluate(MXShimEvaluator *evaluator, char *const *arrays, size_t size);
 /* Copies the sums so far to `sums`, and resets them to zero. */
 void mxshim_evaluator_take_sums(MXShimEvaluator *evaluator, MXShimSum *sums);

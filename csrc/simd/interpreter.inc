@@ -13,12 +13,20 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
   typedef __typeof__((P){0} < (P){0}) Mask;
 #define BOTH(NAME) [MXSHIM_OP_##NAME] = &&NAME, &&NAME##_SCALAR
 #define ONE(NAME) [MXSHIM_OP_##NAME] = &&NAME
+#define INNERS(X, OUTER) X(OUTER, ADD) X(OUTER, MULTIPLY) X(OUTER, SUBTRACT) X(OUTER, SUBTRACT_R)
+#define OUTERS(X, with)                                                   \
+  X(with, LOAD) X(with, ADD) X(with, MULTIPLY) X(with, SUBTRACT) X(with, SUBTRACT_R) \
+  X(with, DIVIDE) X(with, DIVIDE_R)
+#define NESTED_LABELS(OUTER, INNER)                                                   \
+  [MXSHIM_OP_NESTED + 4 * MXSHIM_OP_##OUTER + MXSHIM_OP_##INNER - MXSHIM_OP_ADD] =    \
+      &&OUTER##_OF_##INNER, &&OUTER##_OF_##INNER##_SCALAR,
   static const void *const handlers[] = {
       BOTH(LOAD), BOTH(ADD), BOTH(MULTIPLY), BOTH(SUBTRACT), BOTH(SUBTRACT_R), BOTH(DIVIDE),
       BOTH(DIVIDE_R), BOTH(MINIMUM), BOTH(MINIMUM_R), BOTH(MAXIMUM), BOTH(MAXIMUM_R), BOTH(LESS),
       BOTH(LESS_R), BOTH(LESS_EQUAL), BOTH(LESS_EQUAL_R), BOTH(EQUAL), BOTH(NOT_EQUAL), BOTH(WHERE),
-      BOTH(MULTIPLY_ADD), BOTH(MULTIPLY_SUBTRACT), BOTH(ADD_PRODUCT), BOTH(LOAD_PRODUCT),
-      ONE(NEGATIVE), ONE(ABSOLUTE), ONE(SQRT), ONE(STORE), ONE(STORE_AND_END), ONE(END)};
+      BOTH(MULTIPLY_ADD), BOTH(MULTIPLY_SUBTRACT), OUTERS(INNERS, NESTED_LABELS)
+      ONE(NEGATIVE), ONE(ABSOLUTE), ONE(SQUARE), ONE(SQRT),
+      ONE(STORE), ONE(STORE_AND_END), ONE(END)};
   P value[CHUNK_PACKETS] = {0};
   const MXShimInstruction *at = first;
   size_t offset = 0;
@@ -29,29 +37,36 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
   _Pragma("GCC unroll 16") for (int i = 0; i < CHUNK_PACKETS; i++) {    \
     __attribute__((unused)) const P v = value[i];                       \
     statement;                                                          \
-  }                                                                     \
-  goto *handlers[(++at)->op]
+    IN_ORDER(value[i]);                                                 \
+  }
+#define NEXT goto *handlers[(++at)->op];
 #define WITH_OPERAND(NAME, result)                                      \
   NAME: {                                                               \
+    __attribute__((unused)) const Unaligned *b = SLOT(b);               \
     const Unaligned *operand = SLOT(a);                                 \
-    EACH(const P a = operand[i]; value[i] = (result));                  \
+    EACH(const P a = operand[i]; value[i] = (result)) NEXT              \
   }                                                                     \
   NAME##_SCALAR: {                                                      \
+    __attribute__((unused)) const Unaligned *b = SLOT(b);               \
     const P a = FILL(((const T *)scalars)[~at->a]);                     \
-    EACH(value[i] = (result));                                          \
+    EACH(value[i] = (result)) NEXT                                      \
   }
+#define DO_LOAD(x, y) (y)
+#define DO_ADD(x, y) (x + y)
+#define DO_MULTIPLY(x, y) (x * y)
+#define DO_SUBTRACT(x, y) (x - y)
+#define DO_SUBTRACT_R(x, y) (y - x)
+#define DO_DIVIDE(x, y) (x / y)
+#define DO_DIVIDE_R(x, y) (y / x)
+#define SIMPLE(unused, NAME) WITH_OPERAND(NAME, DO_##NAME(v, a))
+#define NESTED(OUTER, INNER) WITH_OPERAND(OUTER##_OF_##INNER, DO_##OUTER(v, DO_##INNER(b[i], a)))
 #define SELECT(mask, yes, no) (P)(((Mask)(yes) & (mask)) | ((Mask)(no) & ~(mask)))
 #define ONE_IF(mask) (P)((Mask)FILL(1) & (mask))
 /* As in NumPy, a NaN on either side is the result, and of two equals (0 and -0) the second is. */
 #define FIRST_IF(x, beats, y) SELECT((x beats y) | (x != x), x, y)
 
-  WITH_OPERAND(LOAD, a)
-  WITH_OPERAND(ADD, v + a)
-  WITH_OPERAND(MULTIPLY, v * a)
-  WITH_OPERAND(SUBTRACT, v - a)
-  WITH_OPERAND(SUBTRACT_R, a - v)
-  WITH_OPERAND(DIVIDE, v / a)
-  WITH_OPERAND(DIVIDE_R, a / v)
+  OUTERS(SIMPLE, )
+  OUTERS(INNERS, NESTED)
   WITH_OPERAND(MINIMUM, FIRST_IF(v, <, a))
   WITH_OPERAND(MINIMUM_R, FIRST_IF(a, <, v))
   WITH_OPERAND(MAXIMUM, FIRST_IF(v, >, a))
@@ -62,24 +77,24 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
   WITH_OPERAND(LESS_EQUAL_R, ONE_IF(a <= v))
   WITH_OPERAND(EQUAL, ONE_IF(v == a))
   WITH_OPERAND(NOT_EQUAL, ONE_IF(v != a))
-  WITH_OPERAND(WHERE, SELECT(SLOT(b)[i] != FILL(0), v, a))
-  WITH_OPERAND(MULTIPLY_ADD, v * SLOT(b)[i] + a)
-  WITH_OPERAND(MULTIPLY_SUBTRACT, v * SLOT(b)[i] - a)
-  WITH_OPERAND(ADD_PRODUCT, v + SLOT(b)[i] * a)
-  WITH_OPERAND(LOAD_PRODUCT, SLOT(b)[i] * a)
+  WITH_OPERAND(WHERE, SELECT(b[i] != FILL(0), v, a))
+  WITH_OPERAND(MULTIPLY_ADD, v * b[i] + a)
+  WITH_OPERAND(MULTIPLY_SUBTRACT, v * b[i] - a)
 NEGATIVE:
-  EACH(value[i] = -v);
+  EACH(value[i] = -v) NEXT
 ABSOLUTE:
-  EACH(value[i] = (P)((Mask)v & ~(Mask)FILL(-0.0)));
+  EACH(value[i] = (P)((Mask)v & ~(Mask)FILL(-0.0))) NEXT
+SQUARE:
+  EACH(value[i] = v * v) NEXT
 SQRT:
-  EACH(value[i] = JOIN(SQRT_, ARCH, _, BITS)(v));
+  EACH(value[i] = JOIN(SQRT_, ARCH, _, BITS)(v)) NEXT
 STORE: {
   Unaligned *to = SLOT(a);
-  EACH(to[i] = v);
+  EACH(to[i] = v) NEXT
 }
 STORE_AND_END: {
   Unaligned *to = SLOT(a);
-  _Pragma("GCC unroll 16") for (int i = 0; i < CHUNK_PACKETS; i++) to[i] = value[i];
+  EACH(to[i] = v)
 }
 END:
   offset += sizeof value;

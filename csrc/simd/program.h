@@ -28,10 +28,11 @@ enum {
   /* Two of the above in one dispatch. Each operation still rounds on its own. */
   MXSHIM_OP_MULTIPLY_ADD = 36,      /* value * slot `b` + `a` */
   MXSHIM_OP_MULTIPLY_SUBTRACT = 38, /* value * slot `b` - `a` */
-  MXSHIM_OP_ADD_PRODUCT = 40,       /* value + slot `b` * `a` */
-  MXSHIM_OP_LOAD_PRODUCT = 42,      /* slot `b` * `a` */
+  /* value OUTER (slot `b` INNER `a`) is this, plus 4 * OUTER, plus INNER - ADD. OUTER is one of
+   * LOAD to DIVIDE_R, and INNER one of ADD to SUBTRACT_R. */
+  MXSHIM_OP_NESTED = 40,
 
-  MXSHIM_OP_NEGATIVE = 44, MXSHIM_OP_ABSOLUTE, MXSHIM_OP_SQRT,
+  MXSHIM_OP_NEGATIVE = 96, MXSHIM_OP_ABSOLUTE, MXSHIM_OP_SQUARE, MXSHIM_OP_SQRT,
   MXSHIM_OP_STORE, /* into slot `a` */
   MXSHIM_OP_STORE_AND_END,
   MXSHIM_OP_END,   /* ends a run of the above, which repeats for each chunk of the block */
@@ -59,6 +60,9 @@ typedef struct {
   const MXShimLoop *loops;
   int arch; /* an index into the archs of this kind of processor, with plain as 0 */
   int item_size, num_inputs, num_outputs, num_temporaries, num_sums;
+  int accesses[MXSHIM_MAX_OPERANDS]; /* for each array, how often an element is read or written */
+  /* For each output, a bit for each input that is still read after that output is written. */
+  uint32_t late_reads[MXSHIM_MAX_OPERANDS];
 } MXShimPass;
 
 /* Scalars are doubles in one table: the arguments, the constants, what `before` derives from

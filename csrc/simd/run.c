@@ -25,9 +25,14 @@ typedef struct {
 
 static void work(void *context, int worker) {
   Job *job = context;
-  MXShimEvaluator *evaluator = mxshim_evaluator_new(job->pass, job->scalars, job->num_scalars);
-  if (!evaluator) job->failed = true;
-  for (size_t task = job->next_task; evaluator && task < job->num_tasks;) {
+  MXShimEvaluatorRoom room;
+  MXShimEvaluator *evaluator =
+      mxshim_evaluator_new(job->pass, job->scalars, job->num_scalars, &room);
+  if (!evaluator) {
+    job->failed = true;
+    return;
+  }
+  for (size_t task = job->next_task; task < job->num_tasks;) {
     /* A thread claims many tasks at first, to stay off the others' pages, and then fewer and fewer,
      * so that all finish together. */
     const size_t left = job->num_tasks - task;
@@ -42,18 +47,19 @@ static void work(void *context, int worker) {
       if (job->sums) mxshim_evaluator_take_sums(evaluator, job->sums + task * job->pass->num_sums);
     }
   }
-  free(evaluator);
+  mxshim_evaluator_free(evaluator);
 }
 
 /* Appends the pass's outputs to the `*count` scalars that it reads. */
 static bool derive_scalars(const MXShimPass *pass, double *scalars, int *count) {
   if (!pass->code) return true;
-  MXShimEvaluator *evaluator = mxshim_evaluator_new(pass, scalars, *count);
+  MXShimEvaluatorRoom room;
+  MXShimEvaluator *evaluator = mxshim_evaluator_new(pass, scalars, *count, &room);
   if (!evaluator) return false;
   char *outputs[pass->num_outputs];
   for (int i = 0; i < pass->num_outputs; i++) outputs[i] = (char *)&scalars[(*count)++];
   mxshim_evaluate(evaluator, outputs, 1);
-  free(evaluator);
+  mxshim_evaluator_free(evaluator);
   return true;
 }
 
@@ -80,7 +86,9 @@ bool mxshim_program_run(const MXShimProgram *program, double *scalars, size_t si
              .workers = mxshim_program_workers(program, size), .walk = walk, .arrays = arrays,
              .size = size, .task_size = (size / (TASK_UNIT * MAX_TASKS) + 1) * TASK_UNIT};
   job.num_tasks = (size + job.task_size - 1) / job.task_size;
-  if (num_sums) job.sums = malloc(1 + job.num_tasks * num_sums * sizeof *job.sums);
+  MXShimSum few_sums[8];
+  const size_t sums_bytes = job.num_tasks * num_sums * sizeof *job.sums;
+  if (num_sums) job.sums = sums_bytes <= sizeof few_sums ? few_sums : malloc(sums_bytes);
   if (num_sums && !job.sums) return false;
   if (job.pass->code) mxshim_share_work(work, &job, job.workers);
   for (int i = 0; i < num_sums && !job.failed; i++) {
@@ -91,6 +99,6 @@ bool mxshim_program_run(const MXShimProgram *program, double *scalars, size_t si
     }
     scalars[count++] = isfinite(high) ? high + low : high; /* an infinity makes `low` a NaN */
   }
-  free(job.sums);
+  if (job.sums != few_sums) free(job.sums);
   return !job.failed && derive_scalars(&program->after, scalars, &count);
 }

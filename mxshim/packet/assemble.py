@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from mxshim.abi import lib
 from mxshim.packet.graph import Step
+from mxshim.packet.order import NESTABLE, evaluation_order
 
 LOOPS = ("exp", "log", "tanh", "power")
 _COMMUTATIVE = {"add", "multiply", "equal", "not_equal"}
+_NESTING = (*NESTABLE, "divide")
 
 Instruction = tuple[int, int, int, int]
 
@@ -15,42 +17,46 @@ Instruction = tuple[int, int, int, int]
 class Assembler:
     """Assembles one pass. `places` gives the operand of each step that it can read from the start.
 
-    Steps come in the order that Python evaluated them, in which the value that was just computed
-    is usually the next to be used, and so never leaves the register.
+    A step with a slot is in memory. The others are scalars, or live only in the register.
     """
 
     def __init__(
-        self, steps: Sequence[Step], places: dict[int, int], first_output: int, num_outputs: int
+        self, steps: Sequence[Step], places: dict[int, int], num_inputs: int, outputs: list[int]
     ) -> None:
         self.code: list[Instruction] = []
         self.num_temporaries = self.num_sums = 0
-        self._steps = steps
+        self.accesses = [0] * num_inputs + [1] * len(outputs)  # for each array
+        # For each output that has been written, a bit for each input that was read afterwards.
+        self.late_reads: dict[int, int] = {}
+        self._steps = list(steps)
         self._places = dict(places)
-        self._first_output = first_output
-        self._first_temporary = first_output + num_outputs
+        self._outputs = outputs
+        self._first_output = num_inputs
+        self._first_temporary = num_inputs + len(outputs)
         self._free: list[int] = []
         self._uses: Counter[int] = Counter()
         self._held: int | None = None  # the step whose value is in the register
 
-    def assemble(self, todo: list[int], outputs: list[int]) -> list[Instruction]:
-        self._uses.update(operand for index in todo for operand in self._steps[index].operands)
-        self._uses.update(outputs)
-        skip = None
+    def assemble(self, todo: list[int]) -> list[Instruction]:
+        for index in todo:
+            op, operands, _ = self._steps[index]
+            if op == "multiply" and operands[0] == operands[1] not in self._places:
+                self._steps[index] = Step("square", operands[:1])
+            self._uses.update(self._steps[index].operands)
+        self._uses.update(self._outputs)
+        todo, skip = evaluation_order(self._steps, todo, self._outputs), None
         for index, following in zip(todo, [*todo[1:], None], strict=False):
             if index == skip:
                 continue
             if following is not None and self._fuse(index, following):
-                skip = following
+                self._held = skip = following
             else:
                 self._step(index)
-        # An output may be an input too, so none is written until every input has been read.
-        for index in outputs if len(outputs) > 1 else ():
-            if 0 <= self._places.get(index, -1) < self._first_output:
-                self._copy_to_temporary(index)
-        for position, index in sorted(enumerate(outputs), key=lambda each: each[1] != self._held):
-            self._hold(index)
-            self._emit(lib.MXSHIM_OP_STORE, self._first_output + position)
-            self._used(index)
+        self._save()
+        for position, index in enumerate(self._outputs):
+            if position not in self.late_reads:
+                self._take(index)
+                self._store_output(position)
         self._end_run()
         self._emit(lib.MXSHIM_OP_STOP)
         return self.code
@@ -68,56 +74,56 @@ class Assembler:
             self._used(condition, other)
         elif len(operands) == 2:
             left, right = operands
-            if right == self._held:
-                left, right, op = right, left, op if op in _COMMUTATIVE else f"{op}_r"
-            if op == "multiply" and left != self._held:
-                self._load_product(left, right)
+            if self._held not in operands and self._can_nest(index):
+                self._save()
+                self._emit_nested("load", index)
             else:
+                if right == self._held:
+                    left, right, op = right, left, _swapped(op)
                 self._take(left)
                 self._emit_with(op, right)
                 self._used(right)
         else:
             self._take(operands[0])
             if op != "fill":
-                self._emit(getattr(lib, f"MXSHIM_OP_{op.upper()}"))
+                self._emit(_opcode(op))
         self._held = index
 
-    def _load_product(self, left: int, right: int) -> None:
-        if self._places[left] < 0:
-            left, right = right, left
-        if self._places[left] < 0:
-            self._hold(left)
-            self._emit_with("multiply", right)
-        else:
-            self._save()
-            self._emit_with("load_product", right, self._places[left])
-        self._used(left, right)
-
-    def _fuse(self, product: int, total: int) -> bool:
-        """Emit a product and the one sum or difference that uses it as one instruction, if any."""
-        first, second = self._steps[product], self._steps[total]
-        if first.op != "multiply" or self._uses[product] != 1:
+    def _fuse(self, inner: int, outer: int) -> bool:
+        """Emit a step and its only user as one instruction, if there is one for them."""
+        first, second = self._steps[inner], self._steps[outer]
+        if self._uses[inner] != 1 or second.op not in _NESTING or inner not in second.operands:
             return False
-        if second.op == "add" and product in second.operands:
-            choices = ["multiply_add", "add_product"]
-        elif second.op == "subtract" and product == second.operands[0]:
-            choices = ["multiply_subtract"]
-        else:
+        is_left = inner == second.operands[0]
+        other = second.operands[is_left]
+        if other == self._held and self._can_nest(inner):
+            self._take(other)
+            self._emit_nested(_swapped(second.op) if is_left else second.op, inner)
+            return True
+        if first.op != "multiply" or other not in self._places:
             return False
-        (addend,) = (each for each in second.operands if each != product)
-        places = self._places
-        for x, y in (first.operands, first.operands[::-1]):
-            if places.get(y, -1) < 0:
-                continue
-            for op in choices:
-                held, other = (addend, x) if op == "add_product" else (x, addend)
-                if held == self._held and other in places:
+        if second.op == "add" or (second.op == "subtract" and is_left):
+            for held, factor in (first.operands, first.operands[::-1]):
+                if held == self._held and self._places.get(factor, -1) >= 0:
                     self._take(held)
-                    self._emit_with(op, other, places[y])
-                    self._used(y, other)
-                    self._held = total
+                    self._emit_with(f"multiply_{second.op}", other, self._places[factor])
+                    self._used(factor, other)
                     return True
         return False
+
+    def _can_nest(self, index: int) -> bool:
+        op, operands, _ = self._steps[index]
+        if op not in NESTABLE or not all(each in self._places for each in operands):
+            return False
+        return any(self._places[each] >= 0 for each in operands)
+
+    def _emit_nested(self, outer: str, index: int) -> None:
+        inner, (left, right), _ = self._steps[index]
+        if self._places[left] < 0:
+            left, right, inner = right, left, _swapped(inner)
+        op = lib.MXSHIM_OP_NESTED + 4 * _opcode(outer) + _opcode(inner) - lib.MXSHIM_OP_ADD
+        self._emit(op + (self._places[right] < 0), self._places[right], self._places[left])
+        self._used(left, right)
 
     def _block_step(self, index: int) -> None:
         op, operands, _ = self._steps[index]
@@ -150,20 +156,25 @@ class Assembler:
 
     def _place(self, index: int) -> int:
         """Return a step's operand. Only the step in the register can be without one."""
-        if index not in self._places:
+        if index in self._places:
+            return self._places[index]
+        if index in self._outputs:
+            self._places[index] = self._store_output(self._outputs.index(index))
+        else:
             self._places[index] = slot = self._temporary()
             self._emit(lib.MXSHIM_OP_STORE, slot)
         return self._places[index]
 
+    def _store_output(self, position: int) -> int:
+        self._emit(lib.MXSHIM_OP_STORE, slot := self._first_output + position)
+        self.late_reads[position] = 0
+        return slot
+
     def _slot(self, index: int) -> int:
         if self._place(index) < 0:
-            self._copy_to_temporary(index)
-        return self._places[index]
-
-    def _copy_to_temporary(self, index: int) -> None:
-        self._hold(index)
-        del self._places[index]
-        self._place(index)
+            self._hold(index)
+            del self._places[index]
+        return self._place(index)
 
     def _temporary(self) -> int:
         if not self._free:
@@ -172,10 +183,17 @@ class Assembler:
         return self._free.pop()
 
     def _used(self, *indices: int) -> None:
+        """Count a use of each step, which must come after the instruction that reads it."""
         for index in indices:
             self._uses[index] -= 1
-            if not self._uses[index] and self._places.get(index, -1) >= self._first_temporary:
-                self._free.append(self._places[index])
+            slot = self._places.get(index, -1)
+            if 0 <= slot < self._first_temporary:
+                self.accesses[slot] += 1
+            if 0 <= slot < self._first_output:
+                for position in self.late_reads:
+                    self.late_reads[position] |= 1 << slot
+            if slot >= self._first_temporary and not self._uses[index]:
+                self._free.append(slot)
 
     def _end_run(self) -> None:
         last = self.code[-1][0] if self.code else lib.MXSHIM_OP_END
@@ -187,7 +205,15 @@ class Assembler:
 
     def _emit_with(self, op: str, index: int, slot: int = 0) -> None:
         operand = self._places[index]
-        self._emit(getattr(lib, f"MXSHIM_OP_{op.upper()}") + (operand < 0), operand, slot)
+        self._emit(_opcode(op) + (operand < 0), operand, slot)
 
     def _emit(self, op: int, a: int = 0, b: int = 0, to: int = 0) -> None:
         self.code.append((op, a, b, to))
+
+
+def _opcode(op: str) -> int:
+    return int(getattr(lib, f"MXSHIM_OP_{op.upper()}"))
+
+
+def _swapped(op: str) -> str:
+    return op if op in _COMMUTATIVE else f"{op}_r"

@@ -56,30 +56,30 @@ def compile_graph(
     native.num_arguments = len(table)
     table += constants
 
-    def write(
-        target: Any, inputs: list[int], todo: list[int], results: list[int]
-    ) -> list[Instruction]:
+    def write(target: Any, inputs: list[int], todo: list[int], results: list[int]) -> Assembler:
         places = {index: ~position for position, index in enumerate(table)}
         places.update({index: slot for slot, index in enumerate(inputs)})
-        assembler = Assembler(steps, places, len(inputs), len(results))
-        code = assembler.assemble(todo, results)
+        assembler = Assembler(steps, places, len(inputs), results)
+        code = assembler.assemble(todo)
         if todo or results:
             memory.append(ffi.new("MXShimInstruction[]", code))
             target.code = memory[-1]
         target.num_inputs, target.num_outputs = len(inputs), len(results)
         target.num_temporaries, target.num_sums = assembler.num_temporaries, assembler.num_sums
         target.loops, target.item_size = _loops(_FLOAT64, scalar=True), _FLOAT64.itemsize
-        return code
+        return assembler
 
     write(native.before, [], before, derived)
     table += derived
-    code = write(native.main, arrays, during, outputs)
+    main = write(native.main, arrays, during, outputs)
     table += sums
     write(native.after, [], after, finished)
     table += finished
     native.main.loops, native.main.item_size = _loops(dtype, scalar=False), dtype.itemsize
     native.main.arch, native.max_threads = arch, threads
-    native.elements_per_thread = _elements_per_thread(code, dtype)
+    native.main.accesses = main.accesses
+    native.main.late_reads = [main.late_reads[position] for position in range(len(outputs))]
+    native.elements_per_thread = _elements_per_thread(main.code, dtype)
 
     slots = iter(range(len(outputs)))
     sources = tuple(next(slots) if times[i] == _DURING else ~table.index(i) for i in graph.results)
