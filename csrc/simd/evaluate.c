@@ -85,7 +85,7 @@ struct MXShimEvaluator {
   const Machine *machine;
   bool is_allocated;
   Lanes *sums;
-  char *scalars;
+  char *scalars; /* They run downwards from here, so that an operand is its own index. */
   char *padded; /* a chunk for each array, for when it cannot be used where it lies */
   char *slots[];
 };
@@ -102,18 +102,19 @@ MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scal
   if (!self) return NULL;
   char *memory = (char *)self + head;
   memory += -(uintptr_t)memory % 64;
+  char *const end = memory + temporaries + padded + sums + count * sizeof(double);
   *self = (MXShimEvaluator){.pass = pass,
                             .machine = &machines[pass->arch][pass->item_size == sizeof(double)],
                             .is_allocated = bytes > sizeof *room,
                             .padded = memory + temporaries,
                             .sums = memset(memory + temporaries + padded, 0, sums),
-                            .scalars = memory + temporaries + padded + sums};
+                            .scalars = end};
   for (int i = 0; i < pass->num_temporaries; i++) {
     self->slots[num_arrays + i] = memory + i * TEMPORARY_BYTES;
   }
   for (int i = 0; i < count; i++) {
-    if (pass->item_size == sizeof(float)) ((float *)self->scalars)[i] = scalars[i];
-    else ((double *)self->scalars)[i] = scalars[i];
+    if (pass->item_size == sizeof(float)) ((float *)self->scalars)[~i] = scalars[i];
+    else ((double *)self->scalars)[~i] = scalars[i];
   }
   return self;
 }
@@ -129,7 +130,7 @@ static void call_loop(const MXShimEvaluator *self, const MXShimInstruction *at, 
   intptr_t strides[3];
   for (int i = 0; i <= loop->num_inputs; i++) {
     const int operand = i == loop->num_inputs ? at->to : i ? at->b : at->a;
-    operands[i] = operand < 0 ? self->scalars + ~operand * item_size : self->slots[operand];
+    operands[i] = operand < 0 ? self->scalars + operand * item_size : self->slots[operand];
     strides[i] = operand < 0 ? 0 : item_size;
   }
   loop->function(operands, &count, strides, loop->data);

@@ -25,6 +25,7 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
       BOTH(DIVIDE_R), BOTH(MINIMUM), BOTH(MINIMUM_R), BOTH(MAXIMUM), BOTH(MAXIMUM_R), BOTH(LESS),
       BOTH(LESS_R), BOTH(LESS_EQUAL), BOTH(LESS_EQUAL_R), BOTH(EQUAL), BOTH(NOT_EQUAL), BOTH(WHERE),
       BOTH(MULTIPLY_ADD), BOTH(MULTIPLY_SUBTRACT), OUTERS(INNERS, NESTED_LABELS)
+      ONE(HORNER), &&HORNER_1, &&HORNER_2, &&HORNER_3,
       ONE(NEGATIVE), ONE(ABSOLUTE), ONE(SQUARE), ONE(SQRT),
       ONE(STORE), ONE(STORE_AND_END), ONE(END)};
   P value[CHUNK_PACKETS] = {0};
@@ -32,7 +33,15 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
   size_t offset = 0;
   goto *handlers[at->op];
 
-#define SLOT(field) ((Unaligned *)(slots[at->field] + offset))
+/* An address in one register makes shorter instructions than a base and an index do. The empty
+ * statement stops the compiler from splitting it again. */
+#define SLOT(field)                                   \
+  ({                                                  \
+    char *address = slots[at->field] + offset;        \
+    __asm__("" : "+r"(address));                      \
+    (Unaligned *)address;                             \
+  })
+#define SCALAR(field) FILL(((const T *)scalars)[at->field])
 #define EACH(statement)                                                 \
   _Pragma("GCC unroll 16") for (int i = 0; i < CHUNK_PACKETS; i++) {    \
     __attribute__((unused)) const P v = value[i];                       \
@@ -48,8 +57,14 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
   }                                                                     \
   NAME##_SCALAR: {                                                      \
     __attribute__((unused)) const Unaligned *b = SLOT(b);               \
-    const P a = FILL(((const T *)scalars)[~at->a]);                     \
+    const P a = SCALAR(a);                                              \
     EACH(value[i] = (result)) NEXT                                      \
+  }
+#define TWO_STEPS(NAME, first, second)                                  \
+  NAME: {                                                               \
+    const Unaligned *b = SLOT(b);                                       \
+    const P a = SCALAR(a), c = SCALAR(to);                              \
+    EACH(P x = b[i]; IN_ORDER(x); value[i] = (v * x first a) * x second c) NEXT \
   }
 #define DO_LOAD(x, y) (y)
 #define DO_ADD(x, y) (x + y)
@@ -80,6 +95,10 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
   WITH_OPERAND(WHERE, SELECT(b[i] != FILL(0), v, a))
   WITH_OPERAND(MULTIPLY_ADD, v * b[i] + a)
   WITH_OPERAND(MULTIPLY_SUBTRACT, v * b[i] - a)
+  TWO_STEPS(HORNER, +, +)
+  TWO_STEPS(HORNER_1, +, -)
+  TWO_STEPS(HORNER_2, -, +)
+  TWO_STEPS(HORNER_3, -, -)
 NEGATIVE:
   EACH(value[i] = -v) NEXT
 ABSOLUTE:

@@ -32,7 +32,11 @@ enum {
    * LOAD to DIVIDE_R, and INNER one of ADD to SUBTRACT_R. */
   MXSHIM_OP_NESTED = 40,
 
-  MXSHIM_OP_NEGATIVE = 96, MXSHIM_OP_ABSOLUTE, MXSHIM_OP_SQUARE, MXSHIM_OP_SQRT,
+  /* Two steps of Horner's rule, for scalars: (value * slot `b` + `a`) * slot `b` + `to`. Adding 2
+   * makes the first a subtraction, and adding 1 the second. */
+  MXSHIM_OP_HORNER = 96,
+
+  MXSHIM_OP_NEGATIVE = 100, MXSHIM_OP_ABSOLUTE, MXSHIM_OP_SQUARE, MXSHIM_OP_SQRT,
   MXSHIM_OP_STORE, /* into slot `a` */
   MXSHIM_OP_STORE_AND_END,
   MXSHIM_OP_END,   /* ends a run of the above, which repeats for each chunk of the block */

@@ -10,6 +10,7 @@ from mxshim.packet.order import NESTABLE, evaluation_order
 LOOPS = ("exp", "log", "tanh", "power")
 _COMMUTATIVE = {"add", "multiply", "equal", "not_equal"}
 _NESTING = (*NESTABLE, "divide")
+_HORNER_STEPS = (lib.MXSHIM_OP_MULTIPLY_ADD + 1, lib.MXSHIM_OP_MULTIPLY_SUBTRACT + 1)
 
 Instruction = tuple[int, int, int, int]
 
@@ -107,9 +108,16 @@ class Assembler:
                 if held == self._held and self._places.get(factor, -1) >= 0:
                     self._take(held)
                     self._emit_with(f"multiply_{second.op}", other, self._places[factor])
+                    self._join_horner_steps()
                     self._used(factor, other)
                     return True
         return False
+
+    def _join_horner_steps(self) -> None:
+        (first, a, x, _), (second, c, y, _) = self.code[-2:]
+        if x == y and first in _HORNER_STEPS and second in _HORNER_STEPS:
+            signs = 2 * _HORNER_STEPS.index(first) + _HORNER_STEPS.index(second)
+            self.code[-2:] = [(lib.MXSHIM_OP_HORNER + signs, a, x, c)]
 
     def _can_nest(self, index: int) -> bool:
         op, operands, _ = self._steps[index]
