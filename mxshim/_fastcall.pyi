@@ -73,7 +73,6 @@ class Plan:
     phase: str
     is_sparse: bool
     alignment: int
-    zeroes: bool
     def run(
         self,
         state: Any,
@@ -115,7 +114,7 @@ class Binding:
         state: Any = ...,
         creator: Plan | None = ...,
         adapter: Adapter | None = ...,
-        observers: tuple[Callable[[], object], ...] = ...,
+        observers: tuple[Callable[[], object] | tuple[dict[str, Any], str, object], ...] = ...,
         /,
     ) -> Self: ...
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any: ...
@@ -155,6 +154,10 @@ class Kernel:
 
 def own(address: int, destroy: int, /) -> Owner: ...
 def share(value: object, code: int, /) -> int: ...
+def use_vectorcall(cls: type, /) -> None: ...
+def use_libtorch(
+    adapter: Adapter, path: bytes, symbols: tuple[str, ...], impl_of: Any, transform_key: int, /
+) -> tuple[Any, Any, Any, Any] | None: ...
 def defer_reference_count(value: object, /) -> None: ...
 def object_at(address: int, /) -> Any: ...
 def bind_packed(

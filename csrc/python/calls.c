@@ -22,12 +22,12 @@ PyObject *dict_of(PyObject *keywords, PyObject *const *values) {
 }
 
 bool call_finally(PyObject *function, PyObject *const *args, size_t count) {
+  if (!PyErr_Occurred()) return succeeded(PyObject_Vectorcall(function, args, count, NULL));
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
-  PyObject *result = PyObject_Vectorcall(function, args, count, NULL);
-  Py_XDECREF(result);
-  if (type) PyErr_Restore(type, value, traceback);
-  return result && !type;
+  succeeded(PyObject_Vectorcall(function, args, count, NULL));
+  PyErr_Restore(type, value, traceback);
+  return false;
 }
 
 PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last,
@@ -49,6 +49,15 @@ PyObject *alloc_vectorcallable(PyTypeObject *type) {
   if (type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
 #endif
   return type->tp_alloc(type, 0);
+}
+
+/* Lets the interpreter go past a class's own `__call__`, which must mean the same as its base's. */
+PyObject *use_vectorcall(PyObject *Py_UNUSED(module), PyObject *type) {
+  if (!PyType_Check(type) || !((PyTypeObject *)type)->tp_vectorcall_offset) {
+    return PyErr_BadArgument(), NULL;
+  }
+  ((PyTypeObject *)type)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+  Py_RETURN_NONE;
 }
 
 /* Without a GIL, threads that call one object would queue to write its reference count. The

@@ -28,6 +28,7 @@ bool call_finally(PyObject *function, PyObject *const *args, size_t count);
 PyObject *call_with_arguments(PyObject *self, const char *method, PyObject *last,
                               PyObject *const *args, Py_ssize_t num_positional, PyObject *keywords);
 PyObject *alloc_vectorcallable(PyTypeObject *type);
+PyObject *use_vectorcall(PyObject *module, PyObject *type);
 PyObject *defer_reference_count(PyObject *module, PyObject *object);
 #define NOINLINE __attribute__((noinline)) /* for what most calls skip */
 #define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
@@ -41,8 +42,12 @@ static inline bool succeeded(PyObject *result) {
 /* Calls `test` with one argument or none, and gives 1, 0, or -1 for an exception. NULL is false. */
 static inline int holds(PyObject *test, PyObject *argument) {
   if (!test) return 0;
-  PyObject *answer = PyObject_Vectorcall(test, &argument, argument != NULL, NULL);
-  const int truth = answer ? PyObject_IsTrue(answer) : -1;
+  /* Most tests are C functions that take less time than the interpreter's way to them. */
+  const int convention = argument ? METH_O : METH_NOARGS;
+  PyObject *answer = PyCFunction_CheckExact(test) && PyCFunction_GET_FLAGS(test) == convention
+                         ? PyCFunction_GET_FUNCTION(test)(PyCFunction_GET_SELF(test), argument)
+                         : PyObject_Vectorcall(test, &argument, argument != NULL, NULL);
+  const int truth = answer == Py_False ? 0 : answer ? PyObject_IsTrue(answer) : -1;
   Py_XDECREF(answer);
   return truth;
 }

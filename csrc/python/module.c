@@ -14,6 +14,7 @@ static PyMethodDef functions[] = {
     {"bind_packed", packed_bind, METH_VARARGS, "Take the packed runtime and Python's conversions."},
     {"share", packed_share, METH_VARARGS, "Give C a reference to an extension object."},
     {"object_at", object_at, METH_O, "Give the object that C has a reference to."},
+    {"use_vectorcall", use_vectorcall, METH_O, "Call a class's instances as its base does."},
     {"defer_reference_count", defer_reference_count, METH_O, "Let threads call it unhindered."},
     {0},
 };

@@ -48,7 +48,7 @@ class Adapter(_fastcall.Adapter):
     adopt(array): makes a result of NumPy's the library's own. Without it, results stay NumPy's.
     alignment: the least at which `adopt` makes no copy.
     check_result(dtype): raises, before the kernel runs, if `adopt` could not keep that dtype.
-    wrote(arrays): tells the library that they were changed in place.
+    wrote(array): tells the library that it was changed in place.
     is_lazy(array), is_tracked(array), is_tracking(): after `use_exchange_table`, C reads an array
         by itself unless the first is true, or both of the others are.
     is_casting(): while it is true, a wrapper leaves a call with a float16 array to Python.

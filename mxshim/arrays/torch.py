@@ -3,10 +3,12 @@
 import functools
 import math
 import operator
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mxshim._fastcall import use_libtorch
 from mxshim.arrays.adapter import ON_CPU, GpuAdapter, Reading, window
 from mxshim.dtype import DTYPE_OF_CODE, SUPPORTED, DType
 from mxshim.once import once
@@ -24,9 +26,17 @@ class Torch(GpuAdapter):
         self._numpy_dtypes = {theirs: ours for ours, theirs in self.dtypes.items()}
         self._plain_types = (torch.Tensor, torch.nn.Parameter)
         self.use_exchange_table(self._plain_types)
-        self.adopt, self.wrote = torch.from_numpy, private.bump_versions
-        self.is_lazy, self.is_tracking = torch.Tensor.is_neg, torch.is_grad_enabled
-        self.is_tracked = operator.attrgetter("requires_grad")
+        self.adopt, self.is_tracking = torch.from_numpy, torch.is_grad_enabled
+        path, symbols = os.fsencode(private.extension_file), private.LIBTORCH_SYMBOLS
+        in_jit_trace, in_transform = private.in_jit_trace, private.in_transform
+        self.is_lazy, self.is_tracked, self.wrote, self.in_trace_or_transform = use_libtorch(
+            self, path, symbols, private.impl_of, private.transform_key
+        ) or (
+            torch.Tensor.is_neg,
+            operator.attrgetter("requires_grad"),
+            torch.autograd.graph.increment_version,
+            lambda: in_jit_trace() or in_transform(),
+        )
         self.is_casting = private.in_autocast
         self._is_zero, self._has_dispatch = private.is_zero_tensor, private.has_python_dispatch
         self._empty = private.empty_on_gpu

@@ -9,10 +9,13 @@ from typing import Any
 
 _PATHS = {
     # Tensors.
-    "bump_versions": "torch._C:_increment_version",  # The public one is a slower wrapper of it.
     "has_python_dispatch": "torch:Tensor._python_dispatch.__get__",
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "_version_of": "torch:Tensor._version.__get__",
+    # What C needs to call `LIBTORCH_SYMBOLS`.
+    "extension_file": "torch._C:__file__",
+    "impl_of": "torch:Tensor._cdata.__get__",
+    "transform_key": "torch._C:DispatchKey.FuncTorchDynamicLayerFrontMode.value",
     # CUDA, where the public ones take microseconds. Only CUDA builds have the first two.
     "current_device": "torch._C:_cuda_getDevice",
     "current_stream": "torch._C:_cuda_getCurrentRawStream",
@@ -39,6 +42,16 @@ _PATHS = {
     "_value_at": "torch._dynamo.output_graph:OutputGraph.resolve_source_value",
     "_translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
 }
+# C calls these functions if it finds them all, and otherwise their Python bindings.
+LIBTORCH_SYMBOLS = (
+    "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor",
+    "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
+    "_ZN2at6native12is_inferenceERKNS_6TensorE",
+    "_ZN2at6native6is_negERKNS_6TensorE",
+    "_ZNK3c1010TensorImpl13requires_gradEv",
+    "_ZN5torch3jit6tracer15getTracingStateEv",
+    "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
+)
 # These two variables change, so they are read from their modules' dicts on each call.
 DUAL_LEVEL, IS_PROFILING = "_current_level", "_is_profiler_enabled"
 _VARIABLES = {

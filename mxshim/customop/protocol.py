@@ -155,7 +155,7 @@ class Driver(StatefulOp):
             )
         target[...] = self.aux[index]._array
         if wrote := adapter_for(value := self.callers_aux[index]).wrote:
-            wrote((value,))
+            wrote(value)
 
 
 def _scale(name: str, gradients: list[Array], incoming: list[Array]) -> None:

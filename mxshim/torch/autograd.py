@@ -34,6 +34,8 @@ from mxshim.torch.checkpoints import repeatable
 
 # Each is true while a tracer or a mode is watching PyTorch's calls.
 _TRACERS = (count_modes, in_jit_trace)
+# These are the values that say that forward mode and the profiler are off.
+_VARIABLES = ((forward_ad_variables, DUAL_LEVEL, -1), (profiler_variables, IS_PROFILING, False))
 _KEEP_NOTHING, _KEEP_OPERANDS = lib.MXSHIM_KEEP_NOTHING, lib.MXSHIM_KEEP_OPERANDS
 
 
@@ -47,32 +49,32 @@ class Eager(Binding):
     def __new__(
         cls, op: LoadedOp, attrs: Attrs, cast: autocast.Cast, state: Any = None, creator: Any = None
     ) -> Any:
-        observers: tuple[Any, ...] = (*_TRACERS, in_backward, in_transform)
+        adapter = torch_adapter()
+        observers: tuple[Any, ...] = (count_modes, in_backward, adapter.in_trace_or_transform)
+        observers += _VARIABLES
         # C already leaves half-precision inputs to Python under autocast, but not float32 ones.
         if cast not in (None, torch.float32):
             observers += (in_autocast,)
-        self = super().__new__(cls, op, attrs, state, creator, torch_adapter(), observers)
+        self = super().__new__(cls, op, attrs, state, creator, adapter, observers)
         self._apply, self.cast = named(_Function, op.name).apply, cast
         return self
-
-    def call_observed(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """Make a call while forward mode or a profiler is on."""
-        refuse_tangents(self._op.name, inputs)
-        if not profiler_variables[IS_PROFILING]:
-            return self(*inputs, **keywords)
-        with profiled(self._op.name):
-            return self(*inputs, **keywords)
 
     def trace(self, attrs: Attrs, inputs: tuple[Any, ...], are_real: bool) -> Any:
         """Make a call that a tracer or a mode can see, or else return NotImplemented."""
         raise NotImplementedError
 
     def _detour(self, inputs: tuple[Any, ...], keywords: dict[str, Any], are_plain: bool) -> Any:
-        is_transformed = in_transform()
-        if are_plain and not is_transformed:
+        if are_plain:
             return self._track(inputs, keywords)
+        refuse_tangents(self._op.name, inputs)
+        if not profiler_variables[IS_PROFILING]:
+            return self._observed(inputs, keywords)
+        with profiled(self._op.name):
+            return self._observed(inputs, keywords)
+
+    def _observed(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         real = are_real(self._op.name, inputs)
-        if not is_transformed or any(tracing() for tracing in _TRACERS):
+        if not in_transform() or any(tracing() for tracing in _TRACERS):
             return self._route(inputs, keywords, real)
         with vmap_draws.as_asked(self._op, inputs):
             return self._route(inputs, keywords, real)

@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from mxshim.arrays.torch_private import (
-    DUAL_LEVEL,
-    IS_PROFILING,
-    forward_ad_variables,
-    profiler_variables,
-)
+from mxshim._fastcall import use_vectorcall
 from mxshim.host.attrs import Attrs, unpack
 from mxshim.host.op import Op
 from mxshim.torch import autocast, tracing
@@ -32,39 +27,47 @@ def wrap(op: Op, /, *, cast_inputs: autocast.Cast = torch.float32, **attributes:
     return Wrapped(op, op._pack("wrap", attributes), autocast.checked(cast_inputs))
 
 
-class Wrapped:
+class Wrapped(Eager):
     """What `wrap` returns. Call it as `f(*tensors, **attributes)`."""
 
-    def __init__(self, op: Op, attrs: Attrs, cast: autocast.Cast) -> None:
-        self.op, self.name, self._attrs, self._cast = op, op.name, attrs, cast
-        self._key = tracing.key_of(Target(op._op, attrs, cast))
-        self._eager = _Traceable(op._op, attrs, cast)
+    op: Op
+    name: str
+    _key: str
+
+    def __new__(cls, op: Op, attrs: Attrs, cast: autocast.Cast) -> Any:
+        self = super().__new__(cls, op._op, attrs, cast)
+        self.op, self.name, self._key = op, op.name, tracing.key_of(Target(op._op, attrs, cast))
+        return self
 
     def __call__(self, /, *inputs: Tensor, **attributes: Any) -> Any:
+        # Dynamo reads this method, and the interpreter goes straight to C.
         if is_dynamo_compiling():
-            return tracing.under_dynamo(self._key, self._cast, inputs, attributes)
-        if forward_ad_variables[DUAL_LEVEL] >= 0 or profiler_variables[IS_PROFILING]:
-            return self._eager.call_observed(inputs, attributes)
-        return self._eager(*inputs, **attributes) if attributes else self._eager(*inputs)
+            return tracing.under_dynamo(self._key, self.cast, inputs, attributes)
+        return super().__call__(*inputs, **attributes)
+
+    def _detour(self, inputs: tuple[Any, ...], keywords: dict[str, Any], are_plain: bool) -> Any:
+        # Dynamo starts from here when it has given up on the caller's frame.
+        if is_dynamo_compiling():
+            return tracing.under_dynamo(self._key, self.cast, inputs, keywords)
+        return Eager._detour(self, inputs, keywords, are_plain)
+
+    def trace(self, attrs: Attrs, inputs: tuple[Any, ...], are_real: bool) -> Any:
+        return tracing.under_tracer(Target(self._op, attrs, self.cast), inputs)
 
     @property
     def torch_op(self) -> Any:
         """This call as one torch.library operator, as `torch.library.opcheck` takes."""
-        return tracing.operator_for(Target(self._eager._op, self._attrs, self._cast))
+        return tracing.operator_for(Target(self._op, self._attrs, self.cast))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # In public terms, so that stored pickles depend on nothing else here.
         keywords: dict[str, Any] = {"attrs": unpack(self._attrs)}
-        if self._cast != torch.float32:
-            keywords["cast_inputs"] = self._cast
+        if self.cast != torch.float32:
+            keywords["cast_inputs"] = self.cast
         return functools.partial(wrap, **keywords), (self.op,)
 
     def __repr__(self) -> str:
         return f"<mxshim.torch.Wrapped {self.name}>"
 
 
-class _Traceable(Eager):
-    __slots__ = ()
-
-    def trace(self, attrs: Attrs, inputs: tuple[Any, ...], are_real: bool) -> Any:
-        return tracing.under_tracer(Target(self._op, attrs, self.cast), inputs)
+use_vectorcall(Wrapped)

@@ -9,14 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from mxshim.arrays.torch_private import (
-    DUAL_LEVEL,
-    IS_PROFILING,
-    forward_ad_variables,
-    in_jit_trace,
-    in_transform,
-    profiler_variables,
-)
+from mxshim.arrays.torch_private import in_jit_trace, in_transform
 from mxshim.errors import OpError
 from mxshim.host.attrs import Attrs, Text, unpack
 from mxshim.host.binding import LoadedOp
@@ -85,8 +78,6 @@ class OpModule(torch.nn.Module):
         eager = self._eager or self._create(inputs)
         if training is None and eager.follows_mode:
             training = self.training
-        if forward_ad_variables[DUAL_LEVEL] >= 0 or profiler_variables[IS_PROFILING]:
-            return eager.call_observed(inputs, {} if training is None else {"training": training})
         return eager(*inputs) if training is None else eager(*inputs, training=training)
 
     def extra_repr(self) -> str:

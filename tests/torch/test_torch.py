@@ -374,6 +374,31 @@ def test_a_missing_private_name_is_an_import_error():
     assert "needs torch._C._current_graph_task_id, which PyTorch 2." in run_python(code).stdout
 
 
+def test_c_calls_libtorch_itself():
+    from mxshim.arrays.torch import torch_adapter
+
+    assert torch_adapter().wrote is not torch.autograd.graph.increment_version
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change", ["LIBTORCH_SYMBOLS = ('absent',) * 7", "impl_of = lambda tensor: 8"]
+)
+def test_an_unexpected_libtorch_is_asked_through_python(library_path, change):
+    code = f"""
+        from mxshim.arrays import torch_private
+        torch_private.{change}
+        import torch, mxshim, mxshim.torch
+        from mxshim.arrays.torch import torch_adapter
+        assert torch_adapter().wrote is torch.autograd.graph.increment_version
+        scale, x, y = mxshim.load(sys.argv[1]).scale, torch.ones(2, 1), torch.ones(2, 1)
+        assert scale(torch._neg_view(x), factor=2, out=y).eq(-2).all() and y._version == 1
+        f = mxshim.torch.wrap(scale, factor=3)
+        assert torch.vmap(f)(x).eq(3).all() and f(x.requires_grad_()).requires_grad
+    """
+    run_python(code, library_path())
+
+
 def test_private_names_are_in_one_file():
     for path in [*ROOT.glob("mxshim/torch/*.py"), ROOT / "mxshim/arrays/torch.py"]:
         assert not re.search(r"\b(_?torch|forward_ad|Tensor)(\.\w+)*\._[a-zA-Z]", path.read_text())

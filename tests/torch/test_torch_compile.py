@@ -236,3 +236,17 @@ def test_other_tracers_record_the_call(lib):
     ]:
         assert traced(5 * x).eq(11).all()
     assert Model()(x.to("meta")).shape == (2, 3)
+
+
+def test_a_call_from_a_frame_that_dynamo_has_given_up_on(lib):
+    f, x = wrap(lib.scale, factor=2), torch.ones(3, requires_grad=True)
+
+    @torch.compile(backend="aot_eager")
+    def twice(y):
+        for _ in range(2):
+            torch._dynamo.graph_break()  # In a loop, this leaves the whole frame to Python.
+            y = f(y, factor=3)
+        return y
+
+    assert twice(x.detach()).eq(9).all()
+    assert torch.autograd.grad(twice(x).sum(), x)[0].eq(9).all()

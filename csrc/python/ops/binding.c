@@ -12,7 +12,8 @@ typedef struct {
   PyObject *state; /* these two are NULL if it has no state */
   Plan *creator;
   /* A framework's wrapper has these two. Its results are the adapter's, and it leaves a call to
-   * `self._detour` while any observer is true, or unless the inputs are all plain and untracked. */
+   * `self._detour` while any observer is true, or unless the inputs are all plain and untracked.
+   * An observer is a function, or a (dict, key, value) that is true unless the dict has that. */
   Adapter *adapter;
   PyObject *observers;
   char any_order; /* its state's backward is right after later forwards too */
@@ -104,13 +105,21 @@ static inline PyObject *call_binding(Binding *self, int keep, enum Need need, Py
   return result;
 }
 
+static inline int is_observing(PyObject *observer) {
+  if (!PyTuple_CheckExact(observer)) return holds(observer, NULL);
+  PyObject *const *fields = PySequence_Fast_ITEMS(observer);
+  /* The result is only compared, so another thread may replace it meanwhile. */
+  PyObject *value = PyDict_GetItemWithError(fields[0], fields[1]);
+  return value || !PyErr_Occurred() ? value != fields[2] : -1;
+}
+
 /* All that is not marked NOINLINE becomes one function, which spares a small call six frames. */
 __attribute__((flatten)) static PyObject *binding_call(PyObject *object, PyObject *const *args,
                                                        size_t flagged_count, PyObject *keywords) {
   Binding *self = (Binding *)object;
   const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
   for (Py_ssize_t i = 0; self->observers && i < PyTuple_GET_SIZE(self->observers); i++) {
-    const int observed = holds(PyTuple_GET_ITEM(self->observers, i), NULL);
+    const int observed = is_observing(PyTuple_GET_ITEM(self->observers, i));
     if (observed) return observed < 0 ? NULL : detour(self, false, args, count, keywords);
   }
   const enum Need need = self->observers ? NEEDS_PLAIN : NEEDS_DATA;

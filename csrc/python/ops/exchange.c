@@ -36,6 +36,7 @@ PyObject *exchange_use(PyObject *object, PyObject *types) {
   while (table && table->major != MAJOR) table = table->older;
   Py_XSETREF(self->plain_types, Py_NewRef(types));
   self->table = table && table->describe ? table : NULL;
+  self->describe = self->table ? table->describe : NULL;
   Py_RETURN_NONE;
 }
 
@@ -50,7 +51,7 @@ static bool is_plain(const Adapter *adapter, PyObject *value) {
 bool exchange_read(Operand *operand) {
   DLTensor tensor;
   if (!is_plain(operand->adapter, operand->value)) return false;
-  if (operand->adapter->table->describe(operand->value, &tensor)) return PyErr_Clear(), false;
+  if (operand->adapter->describe(operand->value, &tensor)) return PyErr_Clear(), false;
   int dtype = 0;
   while (dtype < MXSHIM_NUM_DTYPES &&
          memcmp(dl_types + dtype, &tensor.dtype, sizeof tensor.dtype)) {

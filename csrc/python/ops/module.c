@@ -27,6 +27,7 @@ bool add_ops(PyObject *module) {
       {"set_hooks", (PyCFunction)(void (*)(void))set_hooks, METH_VARARGS | METH_KEYWORDS,
        "Take the functions that Python has for C."},
       {"adapter_for", find_adapter, METH_O, "Give the adapter for an object's type."},
+      {"use_libtorch", use_libtorch, METH_VARARGS, "Give quicker hooks for PyTorch's adapter."},
       {"pack", FASTCALL(attrs_pack) | METH_KEYWORDS, "Spell keywords as a library's attributes."},
       {"fingerprint", FASTCALL(fingerprint), "Hash the bytes of contiguous arrays."},
       {"check_sparse", sparse_check, METH_VARARGS, "Check and widen a sparse tensor's arrays."},

@@ -20,6 +20,7 @@ extern PyArray_Descr *dtypes[MXSHIM_NUM_DTYPES];
 typedef struct {
   PyObject_HEAD
   const struct ExchangeTable *table;
+  int (*describe)(PyObject *plain, DLTensor *result); /* the table's, or a quicker one */
   PyObject *plain_types, *is_lazy, *is_tracked, *is_tracking, *is_casting;
   PyObject *wrote, *adopt, *check_result;
   Py_ssize_t alignment;
@@ -125,6 +126,9 @@ PyObject *exchange_use(PyObject *adapter, PyObject *types);
 bool exchange_read(Operand *operand);
 PyObject *exchange_new(const Adapter *adapter, MXShimSpec spec, size_t size, size_t alignment,
                        void **data);
+
+/* libtorch.c */
+PyObject *use_libtorch(PyObject *module, PyObject *args);
 
 /* attrs.c */
 PyObject *attrs_pack(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords);

@@ -184,7 +184,6 @@ GETTER(gpu, plan->gpu < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(plan->gpu))
 GETTER(phase, PyUnicode_FromString(plan->is_backward ? "backward" : "forward"))
 GETTER(is_sparse, PyBool_FromLong(plan->is_sparse))
 GETTER(alignment, PyLong_FromSize_t(plan->options.alignment))
-GETTER(zeroes, PyBool_FromLong(!plan->options.skip_zeroing))
 
 static PyObject *plan_output_storage(PyObject *self, PyObject *number) {
   const MXShimPlan *plan = ((Plan *)self)->native;
@@ -216,7 +215,7 @@ PyTypeObject PlanType = {
     },
     .tp_getset = (PyGetSetDef[]){
         GET(inputs), GET(outputs), GET(num_outputs), GET(mutated), GET(gpu), GET(phase),
-        GET(is_sparse), GET(alignment), GET(zeroes), {0},
+        GET(is_sparse), GET(alignment), {0},
     },
     .tp_members = (PyMemberDef[]){MEMBER(registration), MEMBER(attrs), MEMBER(launcher), {0}},
 };

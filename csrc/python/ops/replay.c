@@ -102,9 +102,7 @@ NOINLINE static bool report_writes(const Call *call) {
   for (int i = 0; i < call->count; i++) {
     const Operand *operand = call->operands + i;
     if (!call->plan->native->written[i] || operand->adapter != call->adapter) continue;
-    PyObject *tensors = PyTuple_Pack(1, operand->value);
-    ok &= tensors && call_finally(call->adapter->wrote, &tensors, 1);
-    Py_XDECREF(tensors);
+    ok &= call_finally(call->adapter->wrote, &operand->value, 1);
   }
   return ok;
 }
