@@ -1,6 +1,7 @@
 """The libraries and the peers that more than one suite needs."""
 
 import functools
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,25 +33,29 @@ def built_elsewhere(folder):
 
 
 def mxnet_python():
-    """MXNet 1.9.1, in a virtual environment of its own."""
-    folder = sdk.cache_directory() / f"benchmark-mxnet-{sys.implementation.cache_tag}"
+    """MXNet 1.9.1, in a virtual environment of its own. Its NumPy needs Python 3.11 or older."""
+    folder = sdk.cache_directory() / "benchmark-mxnet"
     python = folder / "bin" / "python"
     if not (folder / "ready").exists():
         print(f"installing MXNet 1.9.1 into {folder}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        packages = ["mxnet==1.9.1", "numpy==1.23.5", "cffi"]
+        if not (old := shutil.which("python3.11") or shutil.which("python3.10")):
+            sys.exit("MXNet needs python3.11 or python3.10 on PATH.")
+        subprocess.run([old, "-m", "venv", "--clear", folder], check=True)
+        packages = ["mxnet==1.9.1", "numpy==1.23.5"]
         subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
         (folder / "ready").touch()
     return python
 
 
+def install_beside_mxnet():
+    """Build this checkout for MXNet's Python."""
+    install = [mxnet_python(), "-m", "pip", "install", "-q"]
+    subprocess.run([*install, Path(__file__).parents[1]], check=True)
+
+
 def mxnet_bench(path=None):
-    """A bench there, with the library's operators under their own names. It can import mxshim."""
-    setup = f"""
-import sys, mxnet as mx
-nd, finish = mx.nd, mx.nd.waitall
-sys.path.append({str(Path(mxshim.__file__).parents[1])!r})
-"""
+    """A bench there, with the library's operators under their own names."""
+    setup = "import mxnet as mx\nnd, finish = mx.nd, mx.nd.waitall\n"
     if path:
         setup += f"mx.library.load({str(path)!r}, verbose=False)\n"
         setup += "".join(f"{name} = nd.{name}\n" for name in mxshim.load(path).ops)

@@ -101,6 +101,7 @@ EVERY_SIZE = ("call on a live state", "plain function", "a state that returns it
 
 def run(folder):
     local = Bench(OURS + LOCAL)
+    peers.install_beside_mxnet()
     with peers.mxnet_bench() as mxnet:
         mxnet.run(OURS + MXNET)
         for size in SIZES:

@@ -34,7 +34,7 @@ class RemoteBench:
 
     def __init__(self, python, setup):
         self.process = subprocess.Popen(
-            [python, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [python, "-I", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
         self.run(setup)
 
