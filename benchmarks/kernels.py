@@ -1,4 +1,4 @@
-"""Packet kernels, beside NumPy, numexpr and a Numba loop. Each allocates its float32 results."""
+"""Packet kernels, beside NumPy, numexpr and Numba. All allocate their results, or none does."""
 
 import functools
 import os
@@ -15,6 +15,7 @@ from timing import Bench
 from mxshim import packet
 
 F = np.float32
+ODD_SIZE = 300_007
 
 
 def axpy(x, y, a):
@@ -43,40 +44,54 @@ def squared_distance(x, y):
     return ((x - y) ** 2).sum()
 
 
-# The Numba loops keep to float32, as the others do. They take their outputs as arguments.
+def huber(x, y, delta):
+    d = abs(x - y)
+    return np.where(d < delta, 0.5 * d * d, delta * (d - 0.5 * delta))
+
+
+def normalize(x, mean, scale, bias):
+    return (x - mean) * scale + bias
+
+
+# The Numba loops keep to the arrays' dtype, as the others do. Their outputs are arguments.
 
 
 def axpy_loop(x, y, a, out):
+    f = x.dtype.type
     for i in numba.prange(len(x)):
-        out[i] = F(a) * x[i] + y[i]
+        out[i] = f(a) * x[i] + y[i]
     return out
 
 
 def adam_loop(w, g, m, v, lr, b1, b2, new_w, new_m, new_v):
+    f = w.dtype.type
     for i in numba.prange(len(w)):
-        mi = F(b1) * m[i] + F(1 - b1) * g[i]
-        vi = F(b2) * v[i] + F(1 - b2) * g[i] * g[i]
-        new_w[i], new_m[i], new_v[i] = w[i] - F(lr) * mi / (np.sqrt(vi) + F(1e-8)), mi, vi
+        mi = f(b1) * m[i] + f(1 - b1) * g[i]
+        vi = f(b2) * v[i] + f(1 - b2) * g[i] * g[i]
+        new_w[i], new_m[i], new_v[i] = w[i] - f(lr) * mi / (np.sqrt(vi) + f(1e-8)), mi, vi
     return new_w, new_m, new_v
 
 
 def polynomial_loop(x, out):
+    f = x.dtype.type
     for i in numba.prange(len(x)):
         t = x[i]
-        out[i] = ((((F(0.5) * t + F(1.5)) * t - F(2.5)) * t + F(3.5)) * t - F(4.5)) * t + F(5.5)
+        out[i] = ((((f(0.5) * t + f(1.5)) * t - f(2.5)) * t + f(3.5)) * t - f(4.5)) * t + f(5.5)
     return out
 
 
 def gelu_loop(x, out):
+    f = x.dtype.type
     for i in numba.prange(len(x)):
         t = x[i]
-        out[i] = F(0.5) * t * (F(1) + np.tanh(F(0.7978845608) * (t + F(0.044715) * t * t * t)))
+        out[i] = f(0.5) * t * (f(1) + np.tanh(f(0.7978845608) * (t + f(0.044715) * t * t * t)))
     return out
 
 
 def sigmoid_backward_loop(x, y, out):
+    f = x.dtype.type
     for i in numba.prange(len(x)):
-        out[i] = x[i] * y[i] * (F(1) - y[i])
+        out[i] = x[i] * y[i] * (f(1) - y[i])
     return out
 
 
@@ -85,6 +100,22 @@ def squared_distance_loop(x, y):
     for i in numba.prange(len(x)):
         total += (x[i] - y[i]) * (x[i] - y[i])
     return total
+
+
+def huber_loop(x, y, delta, out):
+    f = x.dtype.type
+    for i in numba.prange(len(x)):
+        d = abs(x[i] - y[i])
+        out[i] = f(0.5) * d * d if d < f(delta) else f(delta) * (d - f(0.5 * delta))
+    return out
+
+
+def normalize_loop(x, mean, scale, bias, out):
+    for i in numba.prange(x.shape[0]):
+        centre = mean[i, 0]
+        for j in range(x.shape[1]):
+            out[i, j] = (x[i, j] - centre) * scale[j] + bias[j]
+    return out
 
 
 def expression(text, **constants):
@@ -153,11 +184,12 @@ def time_case(case, data, threads):
     with_outputs = arguments + ", empty(size, f32)" * num_outputs
     row = {
         "mxshim": f"kernel({arguments})",
-        "NumPy": f"function({arguments})",
         "numexpr": numexpr_statements,
         "Numba": [
             f"{name}({with_outputs})" for name in ("loop", "parallel_loop")[: min(threads, 2)]
         ],
+        # Numba's threads spin for a while after their turn, so the next must need only one core.
+        "NumPy": f"function({arguments})",
     }
     expected = eval(row["NumPy"], bench.names)
     last = numexpr_statements if isinstance(numexpr_statements, str) else numexpr_statements[-1]
@@ -168,6 +200,51 @@ def time_case(case, data, threads):
     for statement in (row["mxshim"], *row["Numba"]):
         np.testing.assert_allclose(eval(statement, bench.names), expected, rtol=1e-4, atol=1e-5)
     return measure("Kernel", function.__name__, len(data["x"]), row, bench)
+
+
+def time_variant(function, loop, title, arguments, threads, allocates=True):
+    """Time another dtype, shape or way of calling, beside Numba and NumPy."""
+    expected = function(*arguments)
+    results = expected if isinstance(expected, tuple) else (expected,)
+    names = {f"a{i}": value for i, value in enumerate(arguments)}
+    outputs = {f"o{i}": np.empty_like(result) for i, result in enumerate(results)}
+    inputs, written = ", ".join(names), ", ".join(outputs)
+    bench = Bench(
+        **names,
+        **outputs,
+        function=function,
+        kernel=packet.kernel(function, threads=threads),
+        loop=jitted(loop, False),
+        parallel_loop=jitted(loop, True),
+        empty=np.empty,
+        shape=results[0].shape,
+        dtype=results[0].dtype,
+    )
+    last = ", ".join(["empty(shape, dtype)"] * len(outputs)) if allocates else written
+    row = {
+        "mxshim": f"kernel({inputs})" if allocates else f"kernel({inputs}, out=({written}))",
+        "Numba": [f"{name}({inputs}, {last})" for name in ("loop", "parallel_loop")[:threads]],
+        "NumPy": f"function({inputs})",
+    }
+    for statement in (row["mxshim"], *row["Numba"]):
+        np.testing.assert_allclose(eval(statement, bench.names), expected, rtol=1e-4, atol=1e-5)
+    return measure("Kernel", f"{function.__name__}, {title}", results[0].size, row, bench)
+
+
+def time_variants(threads):
+    random = np.random.default_rng(0).random
+    rates = (0.01, 0.9, 0.999)
+    for dtype, size in [(np.float64, 70_001), (F, 700_001)]:
+        x, y, z, u = (random(size, dtype) for _ in range(4))
+        name = np.dtype(dtype).name
+        yield time_variant(adam, adam_loop, f"{name}, `out=`", (x, y, z, u, *rates), threads, False)
+        yield time_variant(polynomial, polynomial_loop, name, (x,), threads)
+        yield time_variant(huber, huber_loop, name, (x, y, 0.3), threads)
+    for rows, columns in [(9, 33), (389, 771), (5003, 60), (60_001, 5)]:
+        shapes = [(rows, columns), (rows, 1), columns, columns]
+        arguments = [random(shape, F) for shape in shapes]
+        title = f"broadcast over {rows:,} by {columns}"
+        yield time_variant(normalize, normalize_loop, title, arguments, threads)
 
 
 @functools.cache
@@ -194,14 +271,14 @@ def note_costs(data):
 
 
 def run(folder):
-    rows = []
-    for size in SIZES:
+    rows, threads = [], len(os.sched_getaffinity(0))
+    for size in sorted([*SIZES, ODD_SIZE]):
         data = {name: np.random.default_rng(ord(name)).random(size, F) for name in "xyzu"}
-        rows += filter(
-            None, [time_case(case, data, len(os.sched_getaffinity(0))) for case in CASES]
-        )
+        rows += filter(None, [time_case(case, data, threads) for case in CASES])
+    rows += filter(None, time_variants(threads))
     for title, names in [("the better of NumPy and numexpr", "NumPy numexpr"), ("Numba", "Numba")]:
-        if ratios := [min(map(row.ratio, names.split())) for row in rows]:
+        timed = [row for row in rows if row.best.keys() >= set(names.split())]
+        if ratios := [min(map(row.ratio, names.split())) for row in timed]:
             mean = statistics.geometric_mean(ratios)
             note(
                 f"kernels over {title}: geometric mean (worst)", f"{mean:.2f}x ({min(ratios):.2f}x)"
