@@ -35,6 +35,8 @@ _PROBES = {"getattr", "hasattr", "AttributeError", "__getattr__"}
 _CONSTANTS: tuple[type, ...] = (numbers.Number, np.generic, np.dtype, np.ufunc, bytes, range, slice)
 _CONSTANTS += (Packet, types.NoneType, types.EllipsisType, types.MemberDescriptorType)
 _CONSTANTS += (type(NamedTuple("Pair", [("field", int)]).field),)  # type: ignore[attr-defined]
+if sys.version_info >= (3, 15):  # The first use of a lazy import replaces it, which a watch sees.
+    _CONSTANTS += (types.LazyImportType,)
 _COLLECTIONS = (tuple, frozenset, list, set, deque)
 _PLAIN_BASES = {object, type, dict, str, types.SimpleNamespace, types.FunctionType, *_COLLECTIONS}
 _PLAIN_BASES |= {types.ModuleType, np.ndarray, Generic}
@@ -48,6 +50,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 # These name every attribute of an instance, and arithmetic on it calls none of them.
 _BOOKKEEPING = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__replace__"}
+_BOOKKEEPING |= {"__annotate__", "__annotate_func__"}
 
 
 class _Unwatchable(Exception):

@@ -7,6 +7,7 @@ import functools
 import gc
 import math
 import os
+import sys
 import types
 import weakref
 
@@ -99,6 +100,20 @@ def test_what_the_function_does_not_read_causes_no_trace():
     for optimiser.steps in range(3):
         assert kernel(X)[0] == 4
     assert len(traces) == 1
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+def test_lazy_imports_are_followed_once_used(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rates", rates := types.ModuleType("rates"))
+    rates.rate, space = 2, {"traces": [], "on": False}
+    source = "lazy import rates\nf = lambda x: traces.append(1) or x * (rates.rate if on else 1)"
+    exec(source, space)
+    kernel = packet.kernel(space["f"])
+    assert [kernel(X)[0], kernel(X)[0]] == space["traces"] * 2
+    space["on"] = True
+    assert kernel(X)[0] == 2
+    rates.rate = 3
+    assert kernel(X)[0] == 3
 
 
 def test_a_kernel_that_its_globals_hold_is_collected():
