@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from mxshim.tensor import Array, Spec
 
 class Torch(GpuAdapter):
     name = "PyTorch"
+    in_trace_or_transform: Callable[[], bool]
 
     def __init__(self) -> None:
         from mxshim.arrays import torch_private as private  # Importing mxshim has no need of it.
@@ -27,10 +27,9 @@ class Torch(GpuAdapter):
         self._plain_types = (torch.Tensor, torch.nn.Parameter)
         self.use_exchange_table(self._plain_types)
         self.adopt, self.is_tracking = torch.from_numpy, torch.is_grad_enabled
-        path, symbols = os.fsencode(private.extension_file), private.LIBTORCH_SYMBOLS
         in_jit_trace, in_transform = private.in_jit_trace, private.in_transform
         self.is_lazy, self.is_tracked, self.wrote, self.in_trace_or_transform = use_libtorch(
-            self, path, symbols, private.impl_of, private.transform_key
+            self, private.libtorch_functions(), private.impl_of, private.transform_key
         ) or (
             torch.Tensor.is_neg,
             operator.attrgetter("requires_grad"),

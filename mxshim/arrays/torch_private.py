@@ -3,6 +3,7 @@
 Each is looked up when it is first imported from here, so plain calls never load the compiler.
 """
 
+import ctypes
 import pkgutil
 import sys
 from typing import Any
@@ -12,8 +13,7 @@ _PATHS = {
     "has_python_dispatch": "torch:Tensor._python_dispatch.__get__",
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "_version_of": "torch:Tensor._version.__get__",
-    # What C needs to call `LIBTORCH_SYMBOLS`.
-    "extension_file": "torch._C:__file__",
+    # What C needs to call libtorch.
     "impl_of": "torch:Tensor._cdata.__get__",
     "transform_key": "torch._C:DispatchKey.FuncTorchDynamicLayerFrontMode.value",
     # CUDA, where the public ones take microseconds. Only CUDA builds have the first two.
@@ -43,7 +43,9 @@ _PATHS = {
     "_translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
 }
 # C calls these functions if it finds them all, and otherwise their Python bindings.
-LIBTORCH_SYMBOLS = (
+_LIBTORCH_SYMBOLS = (
+    # This has one of two names. The older one takes no `read_only`, and ignores C's.
+    "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensorb "
     "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor",
     "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
     "_ZN2at6native12is_inferenceERKNS_6TensorE",
@@ -77,7 +79,7 @@ def _find(path: str) -> Any:
         version = sys.modules["torch"].__version__
         raise ImportError(
             f"mxshim needs {path.replace(':', '.')}, which PyTorch {version} lacks; "
-            "it is tested with PyTorch 2.13 and 2.14"
+            "it is tested with PyTorch 2.13 and 2.16"
         ) from None
 
 
@@ -86,6 +88,17 @@ def require_helpers() -> None:
     for name, path in _PATHS.items():
         if name.startswith("_"):
             _find(path)
+
+
+def libtorch_functions() -> tuple[int, ...]:
+    """Return their addresses, or nothing if any is missing."""
+    library = ctypes.CDLL(_find("torch._C:__file__"))
+    found = [
+        next((library[name] for name in names.split() if hasattr(library, name)), None)
+        for names in _LIBTORCH_SYMBOLS
+    ]
+    addresses = tuple(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in found if each)
+    return addresses if len(addresses) == len(found) else ()
 
 
 def node_number(node: Any) -> int:

@@ -34,8 +34,8 @@ class Wrapped(Eager):
     name: str
     _key: str
 
-    def __new__(cls, op: Op, attrs: Attrs, cast: autocast.Cast) -> Any:
-        self = super().__new__(cls, op._op, attrs, cast)
+    def __new__(cls, op: Op, attrs: Attrs, cast: autocast.Cast) -> "Wrapped":
+        self: Wrapped = super().__new__(cls, op._op, attrs, cast)
         self.op, self.name, self._key = op, op.name, tracing.key_of(Target(op._op, attrs, cast))
         return self
 

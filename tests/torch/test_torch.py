@@ -15,6 +15,7 @@ from mxshim.dtype import SUPPORTED
 torch = pytest.importorskip("torch")
 from mxshim.torch import OpModule, wrap  # noqa: E402
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")  # PyTorch 2.16 has none.
 BASE = torch.arange(1.0, 25).reshape(4, 6)
 FORMS = {
     "plain": torch.clone,
@@ -251,7 +252,7 @@ def test_a_forward_only_operator_fails_only_when_its_gradient_is_needed(lib):
         y.sum().backward()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:`torch.jit.* is deprecated")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:`torch.jit.")
 def test_higher_and_forward_derivatives_are_errors(lib):
     x, f = leaf(3), wrap(lib.scale, factor=2)
     (first,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
@@ -382,7 +383,7 @@ def test_c_calls_libtorch_itself():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "change", ["LIBTORCH_SYMBOLS = ('absent',) * 7", "impl_of = lambda tensor: 8"]
+    "change", ["_LIBTORCH_SYMBOLS = ('absent',) * 7", "impl_of = lambda tensor: 8"]
 )
 def test_an_unexpected_libtorch_is_asked_through_python(library_path, change):
     code = f"""
@@ -491,6 +492,7 @@ def test_the_stored_form(lib):
     }
 
 
+@pytest.mark.filterwarnings("ignore:Module globals is missing")  # as `runpy` leaves them
 def test_the_training_example_learns(pytestconfig):
     train = runpy.run_path(ROOT / "examples" / "train_torch.py")["train"]
     losses = train(mxshim.load(build_cached(pytestconfig.cache, ROOT / "examples" / "ops.cc")))

@@ -10,14 +10,12 @@ from support import ROOT, alive, build_cached
 import mxshim
 
 torch = pytest.importorskip("torch")
-from test_torch import leaf, squares_at  # noqa: E402
+from test_torch import HAS_TORCHSCRIPT, leaf, squares_at  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 from mxshim.torch import OpModule, wrap  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore:`torch.jit.* is deprecated"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:`torch.jit.")
 
 
 @pytest.fixture(autouse=True)
@@ -213,7 +211,8 @@ def test_a_module_runs_once_for_each_call(lib):
     module = OpModule(lib.accumulate)
     f = torch.compile(lambda x: module(x) - module(x), backend="aot_eager")
     assert f(torch.ones(2))[0] == -1 and f(torch.ones(2))[0] == -1 and module(torch.ones(2))[0] == 5
-    for trace in (make_fx(module), lambda x: torch.jit.trace(module, x), torch.vmap(module)):
+    by_torchscript = [lambda x: torch.jit.trace(module, x)] * HAS_TORCHSCRIPT
+    for trace in (make_fx(module), torch.vmap(module), *by_torchscript):
         with pytest.raises(mxshim.OpError, match="cannot be traced"):
             trace(torch.ones(2))
     module.reset()
@@ -229,7 +228,7 @@ def test_other_tracers_record_the_call(lib):
 
     for traced in [
         make_fx(Model())(x),
-        torch.jit.trace(Model(), x),
+        *([torch.jit.trace(Model(), x)] if HAS_TORCHSCRIPT else []),
         torch.fx.symbolic_trace(Model()),
         torch.export.export(Model(), (x,)).module(),
         torch.vmap(Model()),

@@ -12,13 +12,11 @@ from support import ROOT, build_cached, run_python
 import mxshim
 
 torch = pytest.importorskip("torch")
-from test_torch import leaf  # noqa: E402
+from test_torch import HAS_TORCHSCRIPT, leaf  # noqa: E402
 
 from mxshim.torch import OpModule, wrap  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore:`torch.jit.* is deprecated"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:`torch.jit.")
 
 PYTHON_OPS = """
 import numpy as np, mxshim
@@ -31,7 +29,8 @@ SERVE = """
     import torch, mxshim.torch
     os.chdir(sys.argv[1])
     sys.path.append(".")
-    programs = [torch.export.load("model.pt2").module(), torch.jit.load("model.jit")]
+    programs = [torch.export.load("model.pt2").module()]
+    programs += [torch.jit.load("model.jit")] if hasattr(torch.jit, "trace") else []
     x, expected = torch.load("sample.pt")
 
     def refusals():
@@ -42,7 +41,7 @@ SERVE = """
                 yield str(error)
 
     def all_say(text):
-        assert [text in each for each in refusals()] == [True, True], list(refusals())
+        assert [text in each for each in refusals()] == [True] * len(programs), list(refusals())
 
     all_say("rms_norm of libops.so (SHA-256")
     mxshim.load("libother.so")
@@ -91,7 +90,8 @@ def test_train_export_move_and_serve(pytestconfig, tmp_path, monkeypatch):
     model.requires_grad_().zero_grad()
     program = torch.export.export(model, (points,), dynamic_shapes=({0: torch.export.Dim("n")},))
     torch.export.save(program, folder / "model.pt2")
-    torch.jit.trace(model, points).save(folder / "model.jit")
+    if HAS_TORCHSCRIPT:
+        torch.jit.trace(model, points).save(folder / "model.jit")
     torch.save((x := torch.randn(7, 2), model(x).detach()), folder / "sample.pt")
     torch.save(model[1].function, folder / "norm.pickle")
     path.rename(folder / "librenamed.so")
@@ -116,9 +116,10 @@ class Calls(torch.nn.Module):
 def test_any_attribute_travels(lib, text):
     echo, x = wrap(lib.echo, value=text), torch.ones(1)
     model = Calls(lambda x: echo() * x)
-    torch.jit.save(torch.jit.trace(model, x), file := io.BytesIO())
-    for program in (reloaded(model, x), torch.jit.load(io.BytesIO(file.getvalue()))):
-        assert torch.equal(program(x), model(x))
+    assert torch.equal(reloaded(model, x)(x), model(x))
+    if HAS_TORCHSCRIPT:
+        torch.jit.save(torch.jit.trace(model, x), file := io.BytesIO())
+        assert torch.equal(torch.jit.load(io.BytesIO(file.getvalue()))(x), model(x))
 
 
 def test_states_mutation_and_a_later_autocast(lib):
@@ -172,10 +173,16 @@ def test_a_size_in_an_attribute_becomes_static(lib):
         program(torch.ones(5))
 
 
-def test_torchscript_merges_no_draws(lib):
+def test_a_saved_program_merges_no_draws(lib):
     draw, x = wrap(lib.draw, inputs=1, size=3), torch.ones(3)
-    traced = torch.jit.trace(Calls(lambda x: draw(x) - draw(x)).eval(), x, check_trace=False)
-    for program in (traced, torch.jit.freeze(traced)):
+    model = Calls(lambda x: draw(x) - draw(x)).eval()
+    programs = [reloaded(model, x)]
+    if HAS_TORCHSCRIPT:
+        programs += [
+            traced := torch.jit.trace(model, x, check_trace=False),
+            torch.jit.freeze(traced),
+        ]
+    for program in programs:
         assert all(program(x).any() for _ in range(4))
 
 

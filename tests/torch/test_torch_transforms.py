@@ -13,9 +13,7 @@ from torch.func import grad, jacrev, jvp, vjp, vmap  # noqa: E402
 
 from mxshim.torch import OpModule, wrap  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore:`torch.jit.* is deprecated"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:`torch.jit.")
 
 
 @mxshim.register

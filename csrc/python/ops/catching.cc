@@ -1,8 +1,8 @@
-// C cannot catch what libtorch throws. Gives 0, or -1 if `function` threw.
-extern "C" int call_catching(void (*function)(void *const *, void *), void *const *first,
-                             void *second) {
+// C cannot catch what libtorch throws for a tensor that DLPack cannot describe. That gives -1.
+extern "C" int describe_catching(void (*describe)(void *const *, void *, bool), void *const *tensor,
+                                 void *dl_tensor) {
   try {
-    function(first, second);
+    describe(tensor, dl_tensor, false);
     return 0;
   } catch (...) {
     return -1;

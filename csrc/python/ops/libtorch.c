@@ -2,30 +2,29 @@
  * bindings they would take longer than all the rest. */
 #include "python/ops/ops.h"
 
-#include <dlfcn.h>
-
 /* An at::Tensor is one pointer, to its TensorImpl, and is the first field of its Python object. */
 typedef struct {
   PyObject_HEAD
   void *impl;
 } Tensor;
 
-/* These are in the order of `LIBTORCH_SYMBOLS`. Only the first two can throw. */
+/* These are in the order of `torch_private.libtorch_functions`. Only the first two can throw. */
 static struct {
-  void (*describe)(void *const *tensor, void *dl_tensor);
+  void (*describe)(void *const *tensor, void *dl_tensor, bool read_only);
   void (*bump_version)(void *const *tensor); /* It refuses an inference tensor. */
   bool (*is_inference)(void *const *tensor), (*is_neg)(void *const *tensor);
   bool (*requires_grad)(const void *impl);
   void *const *(*tracing_state)(void);
   bool (*includes_key)(uint16_t dispatch_key);
 } libtorch;
-enum { NUM_SYMBOLS = sizeof libtorch / sizeof(void *) };
+enum { NUM_FUNCTIONS = sizeof libtorch / sizeof(void *) };
 static uint16_t transform_key;
 
-int call_catching(void (*function)(void *const *, void *), void *const *first, void *second);
+int describe_catching(void (*describe)(void *const *, void *, bool), void *const *tensor,
+                      void *dl_tensor);
 
 static int describe(PyObject *plain_tensor, DLTensor *result) {
-  return call_catching(libtorch.describe, &((Tensor *)plain_tensor)->impl, result);
+  return describe_catching(libtorch.describe, &((Tensor *)plain_tensor)->impl, result);
 }
 
 /* Each hook's `self` is torch.Tensor. */
@@ -67,8 +66,8 @@ static int has_known_layout(const Adapter *adapter, PyObject *impl_of) {
   return PyErr_Occurred() ? -1 : is_known;
 }
 
-/* use_libtorch(adapter, path, symbols, impl_of, transform_key) gives the hooks below, or None if
- * this PyTorch is not as expected. `path` is that of a loaded file that depends on libtorch. */
+/* use_libtorch(adapter, addresses, impl_of, transform_key) gives the hooks below, or None if this
+ * PyTorch is not as expected. */
 PyObject *use_libtorch(PyObject *Py_UNUSED(module), PyObject *args) {
   static PyMethodDef methods[] = {
       {"is_neg", is_neg, METH_O, NULL},
@@ -77,19 +76,18 @@ PyObject *use_libtorch(PyObject *Py_UNUSED(module), PyObject *args) {
       {"in_trace_or_transform", in_trace_or_transform, METH_NOARGS, NULL},
   };
   Adapter *adapter;
-  PyObject *impl_of;
-  const char *path, *names[NUM_SYMBOLS];
-  if (!PyArg_ParseTuple(args, "O!y(sssssss)OH", &AdapterType, &adapter, &path, names, names + 1,
-                        names + 2, names + 3, names + 4, names + 5, names + 6, &impl_of,
+  PyObject *addresses, *impl_of;
+  if (!PyArg_ParseTuple(args, "O!O!OH", &AdapterType, &adapter, &PyTuple_Type, &addresses, &impl_of,
                         &transform_key)) {
     return NULL;
   }
-  const int is_known = adapter->table ? has_known_layout(adapter, impl_of) : 0;
-  if (is_known < 0) return NULL;
-  void *library = is_known ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL, *found[NUM_SYMBOLS];
-  for (int i = 0; i < NUM_SYMBOLS; i++) {
-    if (!library || !(found[i] = dlsym(library, names[i]))) Py_RETURN_NONE;
+  if (!adapter->table || PyTuple_GET_SIZE(addresses) != NUM_FUNCTIONS) Py_RETURN_NONE;
+  void *found[NUM_FUNCTIONS];
+  for (int i = 0; i < NUM_FUNCTIONS; i++) {
+    found[i] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(addresses, i));
   }
+  const int is_known = PyErr_Occurred() ? -1 : has_known_layout(adapter, impl_of);
+  if (is_known <= 0) return is_known ? NULL : Py_NewRef(Py_None);
   memcpy(&libtorch, found, sizeof libtorch);
   adapter->describe = describe;
   PyObject *result = PyTuple_New(Py_ARRAY_LENGTH(methods));
