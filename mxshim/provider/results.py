@@ -95,9 +95,8 @@ def _converted(array: Array, dtype: DType) -> Array | None:
             if kind == "f":  # Before NumPy 1.24, a cast reports no overflow.
                 is_whole = not (np.isinf(converted) & np.isfinite(array)).any()
             else:  # A comparison would round a large integer, and a wrapped one can wrap back.
-                is_whole = (converted.astype(array.dtype) == array).all() and (
-                    (converted < 0) == (array < 0)
-                ).all()
+                same = (converted.astype(array.dtype) == array).all()
+                is_whole = bool(same and ((converted < 0) == (array < 0)).all())
     except FloatingPointError:
         return None
     return converted if is_whole else None

@@ -34,4 +34,5 @@ def beyond_rounding(first: Array, second: Array) -> Array:
     if first.dtype.kind != "f" or not unequal.any():
         return unequal
     allowed = float(np.finfo(first.dtype).eps) ** 0.6 * largest_magnitude(first)
-    return ~np.isclose(first, second, rtol=0, atol=allowed, equal_nan=True)
+    close: Array = np.isclose(first, second, rtol=0, atol=allowed, equal_nan=True)
+    return ~close
