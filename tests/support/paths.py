@@ -188,7 +188,7 @@ def packed_calls(libraries):
     c = SimpleNamespace(**packed.load(libraries["functions"]))
     first, box = packed.Function(lambda value, *others: value), c.box(1)
     return [c, first, box, mistake], {
-        "numbers": lambda: equal(3000, c.add(1000, 2000)),
+        "numbers": lambda: equal(3 << 40, c.add(1 << 40, 2 << 40)),  # too big for a free list
         "text": lambda: equal("größe" * 2, c.apply(first, "größe" + first("größe"), b"bytes")),
         "arrays": lambda: gives(2, c.apply(first, X, X.T)),
         "closure": lambda: equal(2.5, c.apply(lambda value: value, 2.5)),
