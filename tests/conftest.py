@@ -3,13 +3,13 @@ import gc
 import resource
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import hypothesis
 import pytest
-from support import OPS, build_cached, build_functions, compile_plain
+from environments import OLD_NUMPY, THIS_PYTHON, install, old_python, run
+from support import OPS, ROOT, build_cached, build_functions, compile_plain, locked
 
 import mxshim
 from mxshim.builder import sdk
@@ -53,8 +53,10 @@ def library_path(pytestconfig):
         # No wheel has this SDK. It is ABI 11's with another number and one export fewer.
         real, folder = sdk.fetch(ABIS[11]), cache.mkdir("sdk-abi-10")
         header = real.header.read_text().replace("LIBRARY_VERSION 11", "LIBRARY_VERSION 10")
-        (folder / "lib_api.h").write_text(header)
-        shutil.copy(real.source, folder)
+        with locked(folder):
+            if not (folder / real.source.name).exists():
+                (folder / "lib_api.h").write_text(header)
+                shutil.copy(real.source, folder)
         return folder
 
     @functools.cache
@@ -145,15 +147,13 @@ def nothing_left_alive():
 
 
 def python_with_mxnet(cache, version):
-    """An interpreter that has this MXNet, and NumPy 1.23.5 for it."""
-    folder = cache.mkdir(f"mxnet-{version}")
-    python = folder / "bin" / "python"
+    """An interpreter that has this MXNet, the NumPy that it needs, and cffi for mxshim."""
+    python_version, python = old_python()
+    folder = cache.mkdir(f"mxnet-{version}-python{python_version}")
     if not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        packages = [f"mxnet=={version}", "numpy==1.23.5"]
-        subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+        install(python, folder, f"mxnet=={version}", OLD_NUMPY, "cffi")
         (folder / "ready").touch()
-    return python
+    return folder / "bin" / "python"
 
 
 @pytest.fixture(scope="session")
@@ -168,10 +168,17 @@ def mxnet_2_python(pytestconfig):
 
 @pytest.fixture(scope="session")
 def mxnet_python_with_mxshim(mxnet_python, tmp_path_factory):
-    """The same interpreter, with this very build of mxshim installed beside MXNet."""
-    subprocess.run([mxnet_python, "-m", "pip", "install", "-q", "cffi"], check=True)
+    """The same interpreter, with the checkout's mxshim installed beside MXNet."""
     folder = tmp_path_factory.mktemp("site")
-    (folder / "mxshim").symlink_to(Path(mxshim.__file__).parent)
+    if old_python()[0] == THIS_PYTHON:
+        (folder / "mxshim").symlink_to(Path(mxshim.__file__).parent)
+    else:
+        sources = tmp_path_factory.mktemp("sources")  # pip would build in the checkout itself
+        for name in ("csrc", "mxshim"):
+            shutil.copytree(ROOT / name, sources / name)
+        for name in ("build.py", "pyproject.toml", "LICENSE", "README.md"):
+            shutil.copy(ROOT / name, sources)
+        run(mxnet_python, "-m", "pip", "install", "--no-deps", "--target", folder, sources)
     (site,) = mxnet_python.parents[1].glob("lib/*/site-packages")
     (site / "mxshim.pth").write_text(str(folder))
     return mxnet_python

@@ -1,6 +1,7 @@
 """Helpers that the tests share."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import shlex
@@ -109,6 +110,15 @@ def pausing():
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def locked(folder):
+    """Keep out other runs of the tests, which share pytest's cache."""
+    folder.mkdir(exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def build_cached(cache, source, **options):
     """Build a test library, or reuse the one that the same sources and builder gave before."""
     builder = Path(sdk.__file__).parent
@@ -118,4 +128,5 @@ def build_cached(cache, source, **options):
     recipe = repr((options, os.environ.get("CXX"), os.environ.get("NVCC"))).encode()
     digest = hashlib.sha256(recipe + b"".join(path.read_bytes() for path in inputs)).hexdigest()
     path = cache.mkdir("libraries") / digest[:16] / f"lib{source.stem}.so"
-    return path if path.exists() else mxshim.build([source], path, **options)
+    with locked(path.parent):
+        return path if path.exists() else mxshim.build([source], path, **options)
