@@ -15,12 +15,13 @@ jobs:
     env:
       CPU_TORCH_INDEX: https://download.pytorch.org/whl/cpu
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           # All go on PATH, and the last becomes python3.
           python-version: |
             3.10
-            3.13
             3.11
+            3.14t
+            3.15
       - run: .ci/run
