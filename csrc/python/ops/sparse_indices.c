@@ -4,41 +4,59 @@
 
 /* A block stays in the L1 cache while the rows that start in it are looked at. */
 enum { BLOCK = 2048, LINE_BYTES = 64 };
+/* The processor's own prefetching stops at the end of each page. */
+enum { PREFETCH_BYTES = 4096 };
 
 typedef struct {
   Indices of;
-  uint64_t last, least_rise; /* the greatest value allowed, and the least step to the next */
+  const Indices *indptr; /* If this is not NULL, the first index of a row is no fall. */
+  int64_t last;          /* the greatest value allowed */
+  int32_t least_rise;    /* A smaller step from one value to the next is a fall. */
   bool counts_falls;
-  uint64_t outside; /* Its top bit is set if a value is out of range. */
-  uint64_t falls;   /* the steps that are too small, which is right only if none is out of range */
+  bool is_outside; /* whether a value is out of range */
+  uint64_t falls;  /* This is right only if no value is out of range. */
 } Scan;
+
+static int64_t scan_plain(Scan *scan, int64_t at, int64_t end) {
+  const Scan start = *scan;
+  uint64_t earlier = at ? start.of.values[at - 1] : -start.least_rise, falls = 0;
+  bool is_outside = false;
+  for (; at < end; at++) {
+    const int64_t value = start.of.narrow ? start.of.narrow[at] : start.of.values[at];
+    is_outside |= (value < 0) | (value > start.last);
+    falls += earlier + start.least_rise > (uint64_t)value;
+    if (start.of.narrow) start.of.values[at] = value;
+    earlier = value;
+  }
+  scan->is_outside |= is_outside, scan->falls += falls;
+  return at;
+}
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 
-#define ARCH plain
-#define LANES 1
-#define WIDEN(v) __builtin_convertvector(v, Wide)
-#include "python/ops/sparse_scan.inc"
-
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define ARCH sse2
-#define LANES 2
+#define BYTES 16
+#define MAXIMUM(a, b) ((a) ^ (((a) ^ (b)) & ((Unsigned)(a) < (Unsigned)(b))))
 #define WIDEN(v) __builtin_convertvector(v, Wide)
 #include "python/ops/sparse_scan.inc"
-/* GCC would widen each half of these apart. */
 #define ARCH avx2
-#define LANES 4
+#define BYTES 32
+#define MAXIMUM(a, b) _mm256_max_epu32((__m256i)(a), (__m256i)(b))
 #define WIDEN(v) _mm256_cvtepi32_epi64((__m128i)(v))
 #include "python/ops/sparse_scan.inc"
 #define ARCH avx512
-#define LANES 8
+#define BYTES 64
+#define MAXIMUM(a, b) _mm512_max_epu32((__m512i)(a), (__m512i)(b))
 #define WIDEN(v) _mm512_cvtepi32_epi64((__m256i)(v))
 #include "python/ops/sparse_scan.inc"
 #elif defined(__aarch64__)
+#include <arm_neon.h>
 #define ARCH neon
-#define LANES 2
+#define BYTES 16
+#define MAXIMUM(a, b) vmaxq_u32((uint32x4_t)(a), (uint32x4_t)(b))
 #define WIDEN(v) __builtin_convertvector(v, Wide)
 #include "python/ops/sparse_scan.inc"
 #endif
@@ -47,41 +65,47 @@ typedef struct {
 static int64_t (*const scans[])(Scan *, int64_t, int64_t) = {scan_plain,
                                                              MXSHIM_SIMD_ARCHS(SCAN_OF)};
 
-/* Takes the values before the first whole cache line, and gives where that starts. */
-static int64_t scan_head(Scan *scan) {
-  const Indices of = scan->of;
-  if (!of.size) return 0;
-  if (of.narrow) of.values[0] = of.narrow[0];
-  scan->outside = of.values[0] | (scan->last - of.values[0]);
-  const int64_t line = 1 + (-(uintptr_t)(of.values + 1) % LINE_BYTES) / sizeof *of.values;
-  return scan_plain(scan, 1, Py_MIN(line, of.size));
+/* An empty row has no first index. Such rows follow no pattern, so signs do the comparing. */
+static inline uint64_t starts_with_fall(const int64_t *indices, const int64_t *offset) {
+  const int64_t start = offset[0];
+  return ((start - offset[1]) & ~((uint64_t)indices[start - 1] - indices[start])) >> 63;
 }
 
-static void scan_span(Scan *scan, int64_t at, int64_t end, int arch) {
-  scan_plain(scan, scans[arch](scan, at, end), end);
+/* Discounts the falls that start the rows from `row` on, up to `end`, and gives the next row. */
+static int64_t discount_rows(Scan *scan, int64_t row, int64_t end) {
+  const int64_t *indices = scan->of.values, *offsets = scan->indptr->values;
+  const int64_t rows = scan->indptr->size - 1;
+  uint64_t falls = 0;
+  for (; row + 4 <= rows && offsets[row + 3] < end; row += 4) {
+    const int64_t *four = offsets + row;
+    falls += starts_with_fall(indices, four) + starts_with_fall(indices, four + 1) +
+             starts_with_fall(indices, four + 2) + starts_with_fall(indices, four + 3);
+  }
+  for (; row < rows && offsets[row] < end; row++) falls += starts_with_fall(indices, offsets + row);
+  scan->falls -= falls;
+  return row;
+}
+
+static void scan_all(Scan *scan, int arch) {
+  const int64_t size = scan->of.size;
+  if (!size) return;
+  if (scan->last < 0 || scan->last >= INT32_MAX) arch = 0; /* Vectors compare int32. */
+  int64_t row = 0;
+  while (scan->indptr && !scan->indptr->values[row]) row++; /* These rows follow no index. */
+  const int64_t line = 1 + -(uintptr_t)(scan->of.values + 1) % LINE_BYTES / sizeof(int64_t);
+  int64_t at = scan_plain(scan, 0, Py_MIN(line, size));
+  do {
+    const int64_t end = Py_MIN(at + BLOCK, size);
+    if ((at = scans[arch](scan, at, end)) < end) at = scan_plain(scan, at, end);
+    if (scan->indptr) row = discount_rows(scan, row, end);
+  } while (at < size);
 }
 
 static bool is_indptr(Indices indptr, int64_t size, int arch) {
   Scan scan = {indptr, .last = size, .counts_falls = true};
-  scan_span(&scan, scan_head(&scan), indptr.size, arch);
-  return !(scan.outside >> 63) && !scan.falls && indptr.values[0] == 0 &&
+  scan_all(&scan, arch);
+  return !scan.is_outside && !scan.falls && indptr.values[0] == 0 &&
          indptr.values[indptr.size - 1] == size;
-}
-
-/* Counts the falls at the starts of the rows from `*next` on that start before `end`. An empty row
- * has no first index, and is discounted without a branch, as such rows follow no pattern. */
-static uint64_t falls_between_rows(const int64_t *indices, const Indices *indptr, int64_t *next,
-                                   int64_t end) {
-  const int64_t *offsets = indptr->values, rows = indptr->size - 1;
-  uint64_t falls = 0;
-  int64_t row = *next;
-  for (int64_t start = offsets[row], stop; row < rows && (uint64_t)start - 1 < (uint64_t)end - 1;
-       row++, start = stop) {
-    stop = offsets[row + 1];
-    falls += (start < stop) & (indices[start] <= indices[start - 1]);
-  }
-  *next = row;
-  return falls;
 }
 
 MXSHIM_COLD static Verdict first_out_of_range(Indices indices, uint64_t bound) {
@@ -96,16 +120,9 @@ Verdict check_indices(Indices indices, const Indices *indptr, int64_t bound, boo
   if (indptr && !is_indptr(*indptr, indices.size, arch)) {
     return (Verdict){MXSHIM_BAD_INDPTR, indices.size};
   }
-  Scan scan = {indices, .last = bound - 1, .least_rise = 1, .counts_falls = needs_order};
-  const bool visits_rows = indptr && needs_order;
-  int64_t at = scan_head(&scan), row = 0;
-  while (visits_rows && row + 1 < indptr->size && !indptr->values[row]) row++;
-  do {
-    const int64_t end = visits_rows ? Py_MIN(at + BLOCK, indices.size) : indices.size;
-    scan_span(&scan, at, end, arch);
-    if (visits_rows && end) scan.falls -= falls_between_rows(indices.values, indptr, &row, end);
-    at = end;
-  } while (at < indices.size);
-  if (scan.outside >> 63) return first_out_of_range(indices, bound);
+  Scan scan = {indices, needs_order ? indptr : NULL, .last = bound - 1, .least_rise = 1,
+               .counts_falls = needs_order};
+  scan_all(&scan, arch);
+  if (scan.is_outside) return first_out_of_range(indices, bound);
   return (Verdict){needs_order && scan.falls ? MXSHIM_UNORDERED : MXSHIM_OK, 0};
 }
