@@ -2,25 +2,28 @@
 #include "python/ops/sparse.h"
 
 typedef struct SparseOutput {
-  PyObject *blank;      /* its class, and a tuple of the other attributes as (name, value) */
+  PyObject *blank;      /* a tuple of the fields below */
   Parts parts;          /* all NULL until the kernel asks */
   PyObject *superseded; /* arrays that the kernel has outgrown, and may still read */
 } SparseOutput;
 
-/* `blank_output(storage, shape, dtype's code, *types of the inputs)` may refuse the output, so it
- * is asked before the kernel runs. */
+/* The fields of mxshim.host.sparse_outputs.Blank. */
+enum { BLANK_CLASS, BLANK_SHAPE_NAME, BLANK_OTHERS };
+
+/* `blank_output(storage, dtype's code, *types of the inputs)` may refuse the output, so it is asked
+ * before the kernel runs. */
 static PyObject *ask_for_blank(const Call *call, const Operand *output) {
-  SCRATCH(PyObject *, args, 3 + call->num_inputs);
+  SCRATCH(PyObject *, args, 2 + call->num_inputs);
   if (!args) return NULL;
-  args[0] = PyLong_FromLong(output->storage), args[2] = PyLong_FromLong(output->spec.dtype);
-  args[1] = shape_tuple(output->spec);
+  args[0] = PyLong_FromLong(output->storage), args[1] = PyLong_FromLong(output->spec.dtype);
   for (int i = 0; i < call->num_inputs; i++) {
-    args[3 + i] = (PyObject *)Py_TYPE(call->operands[i].value);
+    args[2 + i] = (PyObject *)Py_TYPE(call->operands[i].value);
   }
-  PyObject *blank = args[0] && args[1] && args[2]
-                        ? PyObject_Vectorcall(hooks.blank_output, args, 3 + call->num_inputs, NULL)
+  PyObject *blank = args[0] && args[1]
+                        ? PyObject_Vectorcall(hooks.blank_output, args, 2 + call->num_inputs, NULL)
                         : NULL;
-  for (int i = 0; i < 3; i++) Py_XDECREF(args[i]);
+  Py_XDECREF(args[0]);
+  Py_XDECREF(args[1]);
   return blank;
 }
 
@@ -46,17 +49,33 @@ void sparse_outputs_end(Call *call) {
   PyMem_Free(call->sparse_outputs);
 }
 
+/* The arrays of one output that still need their zeros. */
+typedef struct {
+  PyArrayObject *arrays[3];
+  size_t count, bytes;
+} Unzeroed;
+
+/* Without `unzeroed`, the array may hold anything. */
 static PyArrayObject *new_part(int dtype, int ndim, const npy_intp *shape, size_t alignment,
-                               bool wants_zeros) {
-  bool zeroed = !wants_zeros;
-  PyArrayObject *part = (PyArrayObject *)array_new(dtypes[dtype], ndim, shape, alignment,
-                                                   wants_zeros ? &zeroed : NULL);
-  if (!part || zeroed) return part;
-  const size_t size = PyArray_NBYTES(part);
-  PyThreadState *thread = size >= LONG_PASS * sizeof(int64_t) ? PyEval_SaveThread() : NULL;
-  memset(PyArray_DATA(part), 0, size);
-  if (thread) PyEval_RestoreThread(thread);
+                               Unzeroed *unzeroed) {
+  bool zeroed = false;
+  PyArrayObject *part =
+      (PyArrayObject *)array_new(dtypes[dtype], ndim, shape, alignment, unzeroed ? &zeroed : NULL);
+  if (part && unzeroed && !zeroed) {
+    unzeroed->arrays[unzeroed->count++] = part;
+    unzeroed->bytes += PyArray_NBYTES(part);
+  }
   return part;
+}
+
+static void zero_all(const Unzeroed *unzeroed) {
+  const bool is_long = unzeroed->bytes >= LONG_PASS * sizeof(int64_t);
+  PyThreadState *thread = is_long ? PyEval_SaveThread() : NULL;
+  for (size_t i = 0; i < unzeroed->count; i++) {
+    PyArrayObject *array = unzeroed->arrays[i];
+    memset(PyArray_DATA(array), 0, PyArray_NBYTES(array));
+  }
+  if (thread) PyEval_RestoreThread(thread);
 }
 
 static int64_t indptr_size(const Operand *output) {
@@ -74,10 +93,14 @@ static bool allocate_parts(const Call *call, const Operand *output, npy_intp cou
   }
   if (!room) return PyErr_NoMemory(); /* The size in bytes would wrap round. */
   const size_t word = sizeof(int64_t);
-  return (parts->data = new_part(output->spec.dtype, ndim, shape, options.alignment,
-                                 !options.skip_zeroing)) &&
-         (parts->indices = new_part(MXSHIM_INT64, 1, &count, word, true)) &&
-         (!offsets || (parts->indptr = new_part(MXSHIM_INT64, 1, &offsets, word, true)));
+  Unzeroed unzeroed = {0};
+  const bool ok =
+      (parts->data = new_part(output->spec.dtype, ndim, shape, options.alignment,
+                              options.skip_zeroing ? NULL : &unzeroed)) &&
+      (parts->indices = new_part(MXSHIM_INT64, 1, &count, word, &unzeroed)) &&
+      (!offsets || (parts->indptr = new_part(MXSHIM_INT64, 1, &offsets, word, &unzeroed)));
+  if (ok) zero_all(&unzeroed);
+  return ok;
 }
 
 static bool resize(const Call *call, int number, npy_intp count) {
@@ -116,12 +139,14 @@ bool sparse_output_allocate(Call *call, int number, int count, int offsets, void
 }
 
 /* The class's constructor is skipped, as it would check everything again. */
-static PyObject *assemble(PyObject *blank, const Parts *parts) {
-  PyTypeObject *type = (PyTypeObject *)PyTuple_GET_ITEM(blank, 0);
-  PyObject *attributes = PyTuple_GET_ITEM(blank, 1), *no_arguments = PyTuple_New(0);
+static PyObject *assemble(PyObject *blank, const Parts *parts, MXShimSpec whole) {
+  PyTypeObject *type = (PyTypeObject *)PyTuple_GET_ITEM(blank, BLANK_CLASS);
+  PyObject *attributes = PyTuple_GET_ITEM(blank, BLANK_OTHERS), *no_arguments = PyTuple_New(0);
   PyObject *tensor = no_arguments ? type->tp_new(type, no_arguments, NULL) : NULL;
+  PyObject *shape = tensor ? shape_tuple(whole) : NULL;
+  bool ok = shape && !PyObject_SetAttr(tensor, PyTuple_GET_ITEM(blank, BLANK_SHAPE_NAME), shape);
   Py_XDECREF(no_arguments);
-  bool ok = tensor;
+  Py_XDECREF(shape);
   for (Py_ssize_t i = 0; ok && i < PyTuple_GET_SIZE(attributes); i++) {
     PyObject *pair = PyTuple_GET_ITEM(attributes, i);
     ok = !PyObject_SetAttr(tensor, PyTuple_GET_ITEM(pair, 0), PyTuple_GET_ITEM(pair, 1));
@@ -138,8 +163,9 @@ PyObject *sparse_output_finish(Call *call, int number) {
   const int index = call->num_inputs + number;
   /* An output that was never allocated is all zeros, as in MXNet. */
   if (!output->parts.data && !resize(call, number, 0)) return NULL;
-  const Verdict verdict = parts_check(&output->parts, call->operands[index].spec, false);
-  if (!verdict.status) return assemble(output->blank, &output->parts);
+  const MXShimSpec whole = call->operands[index].spec;
+  const Verdict verdict = parts_check(&output->parts, whole, false);
+  if (!verdict.status) return assemble(output->blank, &output->parts, whole);
   if (verdict.status != MXSHIM_RAISED) refuse(call, verdict.status, index, verdict.got);
   return NULL;
 }
