@@ -144,11 +144,18 @@ def packet_archs() -> dict[str, bool]: ...
 
 class Program:
     def __new__(
-        cls, address: int, dtype: np.dtype[Any], sources: tuple[int, ...], gives_tuple: bool, /
+        cls,
+        address: int,
+        dtype: np.dtype[Any],
+        sources: tuple[int, ...],
+        gives_tuple: bool,
+        full_groups: tuple[int, ...],
+        /,
     ) -> Self: ...
     def run(self, scalars: tuple[Any, ...], arrays: tuple[NDArray[Any] | None, ...], /) -> Any: ...
 
 class Kernel:
+    def _kinds(self, /, *values: Any) -> tuple[Any, ...]: ...
     def _watches_hold(self, watches: tuple[tuple[Any, Any, Any], ...], /) -> bool: ...
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any: ...
 

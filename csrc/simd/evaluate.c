@@ -5,10 +5,10 @@
 
 #include "mxshim/packet.h"
 
-/* A chunk is as many packets as the interpreter keeps in registers. A block is several chunks, and
- * small enough that one block of every slot fits in the L1 cache. */
+/* A chunk is as many packets as the interpreter keeps in registers. A block is several chunks. */
 enum { CHUNK_PACKETS = 12, MAX_CHUNK_BYTES = CHUNK_PACKETS * 64 };
-enum { BLOCK_BYTES = 5 * MAX_CHUNK_BYTES, SUM_LANES = 16 };
+enum { BLOCK_BYTES = MXSHIM_BLOCK_BYTES, SUM_LANES = 16 };
+_Static_assert(BLOCK_BYTES % MAX_CHUNK_BYTES == 0, "a block must be whole chunks");
 /* The gap keeps temporaries out of each other's cache sets. Without it, NumPy's loops would also
  * treat adjacent temporaries as overlapping, and fall back on scalar code. */
 enum { TEMPORARY_BYTES = BLOCK_BYTES + 64 };
@@ -63,11 +63,12 @@ typedef struct {
   const MXShimInstruction *(*interpret)(const MXShimInstruction *first, char *const *slots,
                                         const void *scalars, size_t size);
   void (*accumulate)(Lanes *total, const void *block, size_t count);
+  void (*repeat)(void *to, const void *from, size_t repeat, size_t skipped, size_t count);
   size_t chunk_bytes;
 } Machine;
 
-#define MACHINE(arch, bits)                                 \
-  {interpret_##arch##_##bits, accumulate_##arch##_##bits,   \
+#define MACHINE(arch, bits)                                                       \
+  {interpret_##arch##_##bits, accumulate_##arch##_##bits, repeat_##arch##_##bits, \
    CHUNK_PACKETS * sizeof(mxshim_f##bits##_##arch)}
 #define MACHINES(arch, ...) {MACHINE(arch, 32), MACHINE(arch, 64)},
 #define NAME_OF(arch, ...) #arch,
@@ -79,6 +80,15 @@ const char *mxshim_arch_name(int arch) {
 }
 
 bool mxshim_arch_available(int arch) { return (bool[]){true, MXSHIM_SIMD_ARCHS(CPU_HAS)}[arch]; }
+
+static const Machine *machine_of(const MXShimPass *pass) {
+  return &machines[pass->arch][pass->item_size == sizeof(double)];
+}
+
+void mxshim_repeat(const MXShimPass *pass, void *to, const void *from, size_t repeat,
+                   size_t skipped, size_t count) {
+  machine_of(pass)->repeat(to, from, repeat, skipped, count);
+}
 
 struct MXShimEvaluator {
   const MXShimPass *pass;
@@ -104,7 +114,7 @@ MXShimEvaluator *mxshim_evaluator_new(const MXShimPass *pass, const double *scal
   memory += -(uintptr_t)memory % 64;
   char *const end = memory + temporaries + padded + sums + count * sizeof(double);
   *self = (MXShimEvaluator){.pass = pass,
-                            .machine = &machines[pass->arch][pass->item_size == sizeof(double)],
+                            .machine = machine_of(pass),
                             .is_allocated = bytes > sizeof *room,
                             .padded = memory + temporaries,
                             .sums = memset(memory + temporaries + padded, 0, sums),

@@ -8,6 +8,14 @@
 const char *mxshim_arch_name(int arch);
 bool mxshim_arch_available(int arch);
 
+/* A block is small enough that one for every slot fits in the L1 cache. */
+enum { MXSHIM_BLOCK_BYTES = 3840, MXSHIM_REPEAT_OVERRUN = 64 };
+
+/* Writes `count` elements: each of `from` is there `repeat` times, but the first `skipped` times
+ * fewer. It may write up to MXSHIM_REPEAT_OVERRUN bytes more. */
+void mxshim_repeat(const MXShimPass *pass, void *to, const void *from, size_t repeat,
+                   size_t skipped, size_t count);
+
 /* A compensated sum. Its value is `high + low`, where `low` holds the rounding errors. */
 typedef struct {
   double high, low;

@@ -1,4 +1,4 @@
-/* The evaluator's two inner loops, for one packet type. evaluate.c includes this once for each,
+/* The evaluator's inner loops, for one packet type. evaluate.c includes this once for each,
  * with ARCH and BITS defined. */
 #define P JOIN(mxshim_f, BITS, _, ARCH)
 #define T JOIN(Float, BITS, , )
@@ -141,6 +141,26 @@ static TARGET void JOIN(accumulate_, ARCH, _, BITS)(Lanes *total, const void *bl
   }
   EACH_PACKET saved_high[i] = high[i], saved_low[i] = low[i];
   for (size_t i = 0; i < count; i++) MXSHIM_ADD_EXACTLY(total->high[i], total->low[i], terms[i]);
+}
+
+/* Each run is written in whole packets, and the next run overwrites the excess. */
+static TARGET void JOIN(repeat_, ARCH, _, BITS)(void *output, const void *input, size_t repeat,
+                                                size_t skipped, size_t count) {
+  enum { WIDTH = sizeof(P) / sizeof(T) };
+  const T *from = input;
+  T *to = output, *const end = to + count;
+  for (size_t run = repeat - skipped; to < end; to += run, run = repeat) {
+    const P value = FILL(*from++);
+    if (run > (size_t)(end - to)) run = end - to;
+    _Pragma("GCC unroll 4") for (size_t i = 0; i < run; i += WIDTH) {
+      JOIN(P, _store_unaligned, , )(to + i, value);
+    }
+    if (repeat > WIDTH) continue;
+    _Pragma("GCC unroll 4") for (to += run; to < end; to += repeat) {
+      JOIN(P, _store_unaligned, , )(to, FILL(*from++));
+    }
+    return;
+  }
 }
 
 #undef BITS

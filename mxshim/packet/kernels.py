@@ -8,16 +8,17 @@ import operator
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from mxshim import _fastcall
 from mxshim.abi import lib
 from mxshim.dtype import DType
-from mxshim.packet.graph import Argument, Trace, build_graph, trace
+from mxshim.packet.graph import Argument, Kind, Trace, build_graph, trace
 from mxshim.packet.program import Program, check_array_count, compile_graph
 from mxshim.packet.tracing import Packet, inline
+from mxshim.packet.watches import Watch
 from mxshim.signatures import read_signature
 from mxshim.tensor import Array, is_masked
 
@@ -28,6 +29,14 @@ _DTYPES: dict[str, DType] = {"f": np.dtype(np.float32), "d": np.dtype(np.float64
 def available_archs() -> list[str]:
     """Return the instruction sets that this machine can run kernels with, narrowest first."""
     return [name for name, available in _ARCHS.items() if available]
+
+
+class _Compiled(NamedTuple):
+    """A program, and when it applies. csrc/python/packet/kernel.c reads these by position."""
+
+    program: Program
+    watches: tuple[Watch, ...]
+    kinds: tuple[Any, ...] | None  # the only kinds of argument that it is right for, or None
 
 
 class Kernel(_fastcall.Kernel):
@@ -46,8 +55,9 @@ class Kernel(_fastcall.Kernel):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._options = (arch, threads)
-        self._traces: dict[tuple[int, tuple[str, ...]], Trace] = {}
-        self._programs: dict[tuple[Any, ...], Program] = {}
+        # Threads share these without a lock. No entry changes, and a race only repeats some work.
+        self._traces: dict[tuple[Any, ...], Trace] = {}
+        self._programs: dict[tuple[Any, ...], _Compiled] = {}
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Pickle by name if the kernel took its function's, and else as a function and options."""
@@ -60,35 +70,42 @@ class Kernel(_fastcall.Kernel):
     def __repr__(self) -> str:
         return f"<mxshim kernel {self.__name__}: {self.arch}, up to {self.threads} thread(s)>"
 
-    def _program(
+    def _compiled(
         self,
         keywords: tuple[str, ...] | None,
         scalar_bits: int,
         axes_bits: int,
         item_size: int,
-        count: int,
-    ) -> Program:
+        kinds: tuple[Any, ...],
+    ) -> _Compiled:
+        """Return the program for a call. `kinds` is what `_kinds` gives for its arguments."""
         names = tuple([name for name in keywords if name != "out"]) if keywords else ()
-        key = (names, scalar_bits, axes_bits, item_size, count)
-        program = self._programs.get(key)
-        if program is not None and (not program.watches or self._watches_hold(program.watches)):
-            return program
-        traced, order = self._trace(count - len(names), names)
-        is_scalar = [bool(scalar_bits >> index & 1) for index in range(count)]
+        key = (names, scalar_bits, axes_bits, item_size, kinds)
+        old = self._programs.get(key)
+        if old is not None and (not old.watches or self._watches_hold(old.watches)):
+            return old
+        is_scalar = [bool(scalar_bits >> index & 1) for index in range(len(kinds))]
+        has_axes = [not scalar and bool(axes_bits >> i & 1) for i, scalar in enumerate(is_scalar)]
+        traced, order = self._trace(kinds, has_axes, names)
         arguments = [
-            Argument(order.index(index), not scalar, not scalar and bool(axes_bits >> index & 1))
+            Argument(order.index(index), not scalar, has_axes[index])
             for index, scalar in enumerate(is_scalar)
         ]
         graph = build_graph(traced, arguments)
-        if program is None or program.graph != graph:
+        if old is not None and old.program.graph == graph:
+            program = old.program
+        else:
             dtype, arch = np.dtype(f"f{item_size}"), list(_ARCHS).index(self.arch)
             program = compile_graph(graph, is_scalar, dtype, arch, self.threads)
-        program.watches = traced.watches
-        self._programs[key] = program
-        return program
+        compiled = _Compiled(program, traced.watches, kinds if traced.saw_kinds else None)
+        self._programs[key] = compiled
+        return compiled
 
-    def _trace(self, positional: int, names: tuple[str, ...]) -> tuple[Trace, list[int]]:
+    def _trace(
+        self, kinds: tuple[Any, ...], has_axes: list[bool], names: tuple[str, ...]
+    ) -> tuple[Trace, list[int]]:
         """Return the trace for these parameters, and where the call has each of its arguments."""
+        positional = len(kinds) - len(names)
         args = tuple(range(positional))
         keywords = {name: positional + index for index, name in enumerate(names)}
         if names:
@@ -97,22 +114,26 @@ class Kernel(_fastcall.Kernel):
                 signature = read_signature(self._function, follow_wrapped=False)
                 bound = signature.bind(*args, **keywords)
                 args, keywords = bound.args, bound.kwargs
-        form = (len(args), tuple(keywords))
-        traced = self._traces.get(form)
+        order = [*args, *keywords.values()]
+        described = tuple(_describe(index, kinds, has_axes, order) for index in order)
+        any_kinds, these_kinds = (len(order), *keywords), (described, *keywords)
+        traced = self._traces.get(these_kinds) or self._traces.get(any_kinds)
         if traced is None or not self._watches_hold(traced.watches):
-            traced = self._traces[form] = trace(self._function, *form)
-        return traced, [*args, *keywords.values()]
+            traced = trace(self._function, described, tuple(keywords))
+            self._traces.pop(these_kinds, None)
+            self._traces[these_kinds if traced.saw_kinds else any_kinds] = traced
+        return traced, order
 
     def _call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         out = keywords.pop("out", None)
         scalars, arrays, scalar_bits, axes_bits = [], {}, 0, -1
-        for index, value in enumerate((*args, *keywords.values())):
+        for index, value in enumerate(values := (*args, *keywords.values())):
+            if isinstance(value, Packet):  # one kernel inside another
+                return inline(self._function(*args, **keywords), out, self.__name__)
             if isinstance(value, np.ndarray):
                 arrays[index] = value
                 if not value.ndim:
                     axes_bits ^= 1 << index
-            elif isinstance(value, Packet):  # one kernel inside another
-                return inline(self._function(*args, **keywords), out, self.__name__)
             elif isinstance(value, float | numbers.Real | np.bool_):
                 scalars.append(value)
                 scalar_bits |= 1 << index
@@ -123,9 +144,16 @@ class Kernel(_fastcall.Kernel):
         check_array_count(len(arrays))
         dtype = self._settle_dtype(arrays)
         shape = self._broadcast(list(arrays.values()))
-        program = self._program(
-            tuple(keywords), scalar_bits, axes_bits, dtype.itemsize, len(args) + len(keywords)
-        )
+        program = self._compiled(
+            tuple(keywords), scalar_bits, axes_bits, dtype.itemsize, self._kinds(*values)
+        ).program
+        for target, written in program.graph.writes:
+            own = self._broadcast([arrays[index] for index in target])
+            if (needed := self._broadcast([arrays[index] for index in target | written])) != own:
+                raise ValueError(
+                    f"{self.__name__}: +=, out= or the like cannot put a value of shape {needed} "
+                    f"in an array of shape {own}; write t = t + x for t += x"
+                )
         for positions in program.partial_results:
             if (own := self._broadcast([arrays[index] for index in positions])) != shape:
                 raise ValueError(
@@ -167,7 +195,7 @@ class Kernel(_fastcall.Kernel):
 
     def _broadcast(self, arrays: list[Array]) -> tuple[int, ...]:
         try:
-            return tuple(np.broadcast(*arrays).shape)
+            return tuple(np.broadcast(*arrays).shape) if arrays else ()
         except ValueError:
             shapes = ", ".join(str(array.shape) for array in arrays)
             raise ValueError(
@@ -195,6 +223,13 @@ class Kernel(_fastcall.Kernel):
         if any(np.shares_memory(*pair) for pair in itertools.combinations(outputs, 2)):
             raise ValueError(f"{self.__name__}: the arrays of out= share memory; give each its own")
         return outputs
+
+
+def _describe(index: int, kinds: tuple[Any, ...], has_axes: list[bool], order: list[int]) -> Kind:
+    kind = kinds[first := ~kinds[index] if type(kinds[index]) is int else index]
+    if isinstance(kind, bool):
+        return Kind(bool, False, kind, order.index(first))
+    return Kind(kind, has_axes[index], None, order.index(first))
 
 
 @overload

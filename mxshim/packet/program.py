@@ -1,6 +1,5 @@
 """Compiling a graph for one dtype, and for one choice of which arguments are scalars."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,9 @@ import numpy as np
 from mxshim import _fastcall
 from mxshim.abi import address_of, ffi, lib
 from mxshim.dtype import DType
+from mxshim.once import once
 from mxshim.packet.assemble import LOOPS, Assembler, Instruction
 from mxshim.packet.graph import Graph
-from mxshim.packet.watches import Watch
 
 # When a step's value is known: before the pass over the arrays, during it, or after it.
 _BEFORE, _DURING, _AFTER = range(3)
@@ -21,11 +20,10 @@ _NANOSECONDS_PER_INSTRUCTION, _NANOSECONDS_PER_LOOP, _NANOSECONDS_PER_THREAD = 0
 
 
 class Program(_fastcall.Program):
-    __slots__ = ("_memory", "graph", "num_outputs", "partial_results", "watches")
+    __slots__ = ("_memory", "graph", "num_outputs", "partial_results")
 
     _memory: list[Any]
     graph: Graph
-    watches: tuple[Watch, ...]  # The program is right for as long as these hold.
     num_outputs: int
     # For each output or sum that reads only some of the array arguments, their positions.
     partial_results: list[frozenset[int]]
@@ -66,7 +64,7 @@ def compile_graph(
             target.code = memory[-1]
         target.num_inputs, target.num_outputs = len(inputs), len(results)
         target.num_temporaries, target.num_sums = assembler.num_temporaries, assembler.num_sums
-        target.loops, target.item_size = _loops(_FLOAT64, scalar=True), _FLOAT64.itemsize
+        target.loops, target.item_size = _loops(_FLOAT64, True), _FLOAT64.itemsize
         return assembler
 
     write(native.before, [], before, derived)
@@ -75,7 +73,7 @@ def compile_graph(
     table += sums
     write(native.after, [], after, finished)
     table += finished
-    native.main.loops, native.main.item_size = _loops(dtype, scalar=False), dtype.itemsize
+    native.main.loops, native.main.item_size = _loops(dtype, False), dtype.itemsize
     native.main.arch, native.max_threads = arch, threads
     native.main.accesses = main.accesses
     native.main.late_reads = [main.late_reads[position] for position in range(len(outputs))]
@@ -83,9 +81,12 @@ def compile_graph(
 
     slots = iter(range(len(outputs)))
     sources = tuple(next(slots) if times[i] == _DURING else ~table.index(i) for i in graph.results)
-    program = Program(address_of(native), dtype, sources, graph.gives_tuple)
+    partial_results = [reads[i] for i in outputs + sums if len(reads[i]) < len(arrays)]
+    groups = {*partial_results, *(target for target, _ in graph.writes)}
+    masks = tuple(sum(1 << arrays.index(each) for each in group) for group in groups)
+    program = Program(address_of(native), dtype, sources, graph.gives_tuple, masks)
     program._memory, program.graph, program.num_outputs = memory, graph, len(outputs)
-    program.partial_results = [reads[i] for i in outputs + sums if len(reads[i]) < len(arrays)]
+    program.partial_results = partial_results
     return program
 
 
@@ -116,7 +117,7 @@ def _schedule(graph: Graph, is_scalar: list[bool]) -> tuple[list[int], list[froz
     return times, reads
 
 
-@functools.cache
+@once  # Programs point into the result, so a racing thread must not get one that is dropped.
 def _loops(dtype: DType, scalar: bool) -> Any:
     """Return NumPy's inner loops for LOOPS, so that they are vectorised and match NumPy exactly."""
     loops = ffi.new("MXShimLoop[]", len(LOOPS))

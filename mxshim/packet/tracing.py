@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -21,6 +22,14 @@ _WHAT_WORKS = (
 _order = itertools.count()
 
 
+class _Tracing(threading.local):
+    # Whether the trace that is under way has seen what kinds of object its arguments are.
+    saw_kinds = False
+
+
+tracing = _Tracing()
+
+
 def _method(name: str, swapped: bool = False) -> Callable[..., "Packet"]:
     if swapped:
         return lambda self, other: _apply(name, other, self)
@@ -30,7 +39,8 @@ def _method(name: str, swapped: bool = False) -> Callable[..., "Packet"]:
 def _in_place(name: str) -> Callable[["Packet", Any], "Packet"]:
     def method(self: "Packet", other: Any) -> "Packet":
         value = self**other if name == "power" else _apply(name, self, other)
-        return _write("update", self, value)
+        write = _write("update", self, value)
+        return self if tracing.saw_kinds and self._class is np.ndarray else write
 
     return method
 
@@ -45,7 +55,17 @@ def _refused(what: str, instead: str) -> Callable[..., NoReturn]:
 class Packet:
     """All the elements of one value inside a kernel. Treat it as you would a NumPy array."""
 
-    __slots__ = ("_is_mask", "_is_summed", "_op", "_operands", "_order", "_value", "_writes")
+    __slots__ = (
+        "_class",
+        "_has_axes",
+        "_is_mask",
+        "_is_summed",
+        "_op",
+        "_operands",
+        "_order",
+        "_value",
+        "_writes",
+    )
 
     def __init__(
         self, op: str, operands: tuple["Packet", ...] = (), value: float = 0, is_mask: bool = False
@@ -57,6 +77,18 @@ class Packet:
         self._is_summed: bool = op == "sum" or any(each._is_summed for each in operands)
         self._writes: list[Packet] = []  # each later += or out= on this one
         self._order = next(_order)
+        # These two describe the call that is traced. A later one may differ, unless `saw_kinds`.
+        self._has_axes: bool = op == "fill" or (
+            op != "sum" and any(each._has_axes for each in operands)
+        )
+        is_array = self._has_axes or op == "where"
+        self._class: type = np.ndarray if is_array else bool if is_mask else float
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Give `isinstance` the class of the value that this stands for."""
+        tracing.saw_kinds = True
+        return self._class
 
     @staticmethod
     def fill(value: "float | Packet") -> "Packet":
@@ -99,7 +131,8 @@ class Packet:
 
     def __pow__(self, exponent: Any) -> "Packet":
         # NumPy's own ** takes these shortcuts, and the results must round as its do.
-        if isinstance(exponent, numbers.Real) and exponent in (2, 0.5, -1):
+        is_number = not isinstance(exponent, Packet) and isinstance(exponent, numbers.Real)
+        if is_number and exponent in (2, 0.5, -1):
             return _apply({2: "square", 0.5: "sqrt", -1: "reciprocal"}[float(exponent)], self)
         return _apply("power", self, exponent)
 
@@ -140,6 +173,17 @@ class Packet:
         return f"<Packet {self._op}>"
 
 
+def argument(cls: type, has_axes: bool) -> Packet:
+    packet = Packet("argument")
+    packet._class, packet._has_axes = cls, has_axes
+    return packet
+
+
+def is_several(value: Any) -> bool:
+    """Tell a tuple or a list from one value, without asking a Packet for its class."""
+    return issubclass(type(value), tuple | list)
+
+
 def as_packet(value: Any) -> Packet:
     if isinstance(value, Packet):
         return value
@@ -178,11 +222,11 @@ def _write_out(target: Packet, value: Packet) -> Packet:
 
 def inline(returned: Any, out: Any, name: str) -> Any:
     """Return what the kernel `name` gives inside another, when its function has `returned`."""
-    gives_tuple = isinstance(returned, tuple | list)
+    gives_tuple = is_several(returned)
     values = returned if gives_tuple else [returned]
     results = [each.copy() if isinstance(each, Packet) else each for each in values]
     if out is not None:
-        targets = out if isinstance(out, tuple | list) else [out]
+        targets = out if is_several(out) else [out]
         arrays = [i for i, x in enumerate(results) if isinstance(x, Packet) and not x._is_summed]
         if len(targets) != len(arrays):
             raise ValueError(f"{name} gives {len(arrays)} array(s), but out= has {len(targets)}")

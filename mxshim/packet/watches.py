@@ -3,7 +3,6 @@
 The search errs towards too much: a needless watch costs a trace, and a missing one a wrong result.
 """
 
-import dis
 import functools
 import numbers
 import operator
@@ -16,13 +15,13 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from mxshim import _fastcall
+from mxshim.packet.bytecode import summarize
 from mxshim.packet.tracing import Packet
 from mxshim.tensor import Array
 
 # A source, a key and the object that was found there. csrc/python/packet/watches.c reads them.
 Watch = tuple[Any, Any, Any]
 
-_ALWAYS_CHANGED = ((bool, False, True),)
 _MISSING = ...  # what C finds in an empty cell, and under a key that a dict lacks
 _MAX_OBJECTS, _MAX_ARRAY_BYTES = 1000, 65536
 _HEAP_TYPE = 1 << 9
@@ -57,16 +56,26 @@ class _Unwatchable(Exception):
     """The function reaches state that is hidden in C, or too much to check on every call."""
 
 
-def find_watches(function: Callable[..., Any]) -> tuple[Watch, ...]:
-    """Return watches that hold for as long as tracing `function` again would give the same."""
+class Reach(NamedTuple):
+    """What was found in a function and in all that it can reach."""
+
+    watches: dict[tuple[int, Any], Watch]  # While these hold, a new trace would be the same.
+    changes_state: bool
+    tests_identity: bool
+
+
+UNWATCHABLE = Reach({(0, None): (bool, False, True)}, True, True)  # Its one watch never holds.
+
+
+def find_reach(function: Callable[..., Any]) -> Reach:
     names: set[str] = set()
     try:
         # Code that is found late may name an attribute of an object that was found early.
         while (search := _Search(function, names)).names != names:
             names = search.names
     except _Unwatchable:
-        return _ALWAYS_CHANGED
-    return tuple(search.watches.values())
+        return UNWATCHABLE
+    return Reach(search.watches, search.changes_state, search.tests_identity)
 
 
 class _Search:
@@ -75,6 +84,7 @@ class _Search:
     def __init__(self, function: Callable[..., Any], names: set[str]) -> None:
         self.names = set(names)
         self.watches: dict[tuple[int, Any], Watch] = {}
+        self.changes_state = self.tests_identity = False
         self._pending: list[Any] = [function]
         seen: dict[int, Any] = {}
         while self._pending:
@@ -91,6 +101,7 @@ class _Search:
     def _visit(self, value: Any) -> None:
         if isinstance(value, _CONSTANTS):
             return
+        self.tests_identity |= any(value is each for each in (id, operator.is_, operator.is_not))
         if parts := next((_PARTS[cls] for cls in type(value).__mro__ if cls in _PARTS), None):
             self._pending += [getattr(value, part) for part in parts]
         elif isinstance(value, types.BuiltinMethodType) and not isinstance(
@@ -123,7 +134,9 @@ class _Search:
                 self.watches[id(value), None] = (functools.partial(_has_items, value), items, True)
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        global_names, modules, names = _names_in(function.__code__)
+        global_names, modules, names, changes_state, tests_identity = summarize(function.__code__)
+        self.changes_state |= changes_state
+        self.tests_identity |= tests_identity
         space = function.__globals__
         if "__dict__" in names or any(
             name not in space for name in global_names & _STATEFUL_BUILTINS
@@ -166,26 +179,6 @@ class _Search:
                 if name.startswith("__") and isinstance(method, types.FunctionType)
                 if is_class or name not in _BOOKKEEPING
             ]
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
-    """Return the globals that `code` reads, the modules that it imports, and its other names."""
-    found: tuple[set[str], set[str], set[str]] = (set(), set(), set())
-    global_names, modules, names = found
-    for instruction in dis.get_instructions(code):
-        value = instruction.argval
-        if isinstance(value, types.CodeType):
-            for ours, inner in zip(found, _names_in(value), strict=True):
-                ours |= inner
-        elif instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            global_names.add(value)
-        elif instruction.opname == "IMPORT_NAME":
-            modules |= {value, value.partition(".")[0]}
-        elif instruction.opcode in dis.hasname or instruction.opcode in dis.hasconst:
-            values = value if isinstance(value, tuple | frozenset) else [value]
-            names |= {each for each in values if isinstance(each, str)}
-    return found
 
 
 def _classes(value: Any) -> tuple[type, ...]:

@@ -1,6 +1,7 @@
 """In-place operators and out= inside a kernel, against the same function on NumPy's arrays."""
 
 import copy
+import itertools
 import operator
 import random
 
@@ -80,6 +81,23 @@ def test_out_keeps_its_shape():
         return np.negative(row, out=x * 2).sum()
 
     assert packet.kernel(function)(np.ones((2, 3)), X) == -12
+
+
+@pytest.mark.parametrize("write", [operator.iadd, lambda t, y: np.negative(y, out=t)])
+def test_a_write_cannot_enlarge_its_target(write):
+    def function(x, y):
+        return write(np.where(x > 0, x, 1), y) * y
+
+    kernel = packet.kernel(function)
+    for shapes in itertools.product([(), (1,), (3,), (1, 3), (2, 1), (2, 3)], repeat=2):
+        x, y = (np.full(shape, 2.0) for shape in shapes)
+        if np.broadcast_shapes(*shapes) == x.shape:
+            assert_array_equal(kernel(x, y), function(x, y))
+            continue
+        with pytest.raises(ValueError, match="broadcast"):
+            function(x, y)
+        with pytest.raises(ValueError, match=r"write t = t \+ x"):
+            kernel(x, y)
 
 
 swap = packet.kernel(lambda a, b: (b, (a * b).sum(), a))

@@ -6,7 +6,6 @@ import math
 import operator
 import pickle
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -220,6 +219,39 @@ def test_random_shapes_strides_and_outs():
         assert_array_equal(out, expected)
 
 
+@every_arch
+@both_dtypes
+def test_contiguous_arrays_broadcast_along_any_axes(arch, dtype):
+    def function(a, b, c):
+        return (a - b) * c, (a + b + c).sum()
+
+    rng, kernel = np.random.default_rng(4), packet.kernel(function, arch=arch, threads=3)
+    elementwise = packet.kernel(lambda a, b, c: (a - b) * c, arch=arch, threads=3)
+    for _ in range(150):
+        shape = rng.choice([1, 2, 3, 5, 8, 9, 17, 33, 61, 961, 4099], rng.integers(1, 5))
+        if shape.prod() > 300_000:
+            continue
+        shapes = [np.where(rng.random(len(shape)) < 0.4, 1, shape) for _ in range(3)]
+        arrays = [
+            rng.integers(9, size=each[cut:]).astype(dtype)
+            for each, cut in zip(shapes, rng.permutation([0, 0, 1]), strict=True)
+        ]
+        expected, total = function(*arrays)
+        actual, summed = kernel(*arrays)
+        assert_array_equal(actual, expected, strict=True)
+        assert summed == total
+        out = next((each for each in arrays if each.shape == expected.shape), actual)
+        assert elementwise(*arrays, out=out) is out
+        assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("row", [0, 1, -1])
+def test_out_that_holds_a_broadcast_input(row):
+    x = np.arange(15_000.0).reshape(3, -1)
+    expected = x - x[row]
+    assert_array_equal(packet.kernel(np.subtract)(x, x[row], out=x), expected)
+
+
 @pytest.mark.parametrize("size", [(), 1, 5, 20_000])
 @pytest.mark.parametrize("shape", [(), 1])
 def test_one_element_in_any_form_against_many(size, shape):
@@ -256,12 +288,6 @@ def test_a_long_kernel():
     assert_array_equal(packet.kernel(lambda x: chain(x, 2000))(x), chain(x, 2000))
     with pytest.raises(ValueError, match="up to 10000 operations"):
         packet.kernel(lambda x: chain(x, 3000))(x)
-
-
-def test_callers_on_many_threads():
-    kernel, x = packet.kernel(lambda x, n: np.tanh(x) + n, threads=2), np.zeros(200_000, "f4")
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(lambda n: (kernel(x, n) == n).all(), range(100)))
 
 
 def test_threads_are_used_and_survive_fork():

@@ -1,67 +1,47 @@
-/* The base of a packet kernel. A call on numbers and flat arrays replays the program that Python
- * gives for it from `self._program(keywords, ...)`, with the fields of its Form, while that
+/* The base of a packet kernel. A call on numbers and contiguous arrays replays the program that
+ * Python gives for it from `self._compiled(keywords, ...)`, with the fields of its Form, while that
  * program's watches hold. Any other call goes to `self._call(args, kwargs)`. */
 #include "python/packet/program.h"
 
 #include <numpy/arrayscalars.h>
 #include <stddef.h>
 
+#include "python/threads.h"
+
+enum { MAX_ARGUMENTS = 64 };
+
 typedef struct {
   uint64_t scalar_bits;
-  short item_size, axes_bits; /* Flat arrays all have axes (-1), or all have none (0). */
-  int num_arguments;
+  int64_t axes_bits; /* clear for each 0-d array */
+  int item_size, num_arguments;
 } Form;
+
+/* A memo is a tuple: the three items of a `_Compiled`, and then the call that it was given for. */
+enum { PROGRAM, WATCHES, KINDS, KEYWORDS, FORM };
 
 typedef struct {
   PyObject_HEAD
   vectorcallfunc vectorcall;
-  Form last_form;
-  PyObject *last_keywords, *last_program, *last_watches;
+  PER_LANE(PyObject *memo;) last[NUM_LANES];
 } Kernel;
 
 typedef struct {
   Form form;
-  double scalars[64];
-  PyArrayObject *arrays[2 * MXSHIM_MAX_OPERANDS];
-  int num_inputs, num_outputs; /* the latter is -1 without out= */
+  PyObject *values[MAX_ARGUMENTS]; /* all but out= */
+  double scalars[MAX_ARGUMENTS];
+  Contiguous layout;
 } Call;
 
 static PyObject *out_keyword;
 
-static bool is_flat_like(PyObject *object, PyArrayObject *first) {
-  PyArrayObject *array = (PyArrayObject *)object;
-  return PyArray_CheckExact(object) && PyArray_ISCARRAY_RO(array) &&
-         (array == first ||
-          (PyArray_TYPE(array) == PyArray_TYPE(first) && PyArray_SAMESHAPE(array, first)));
-}
-
-static bool read_outputs(Call *call, PyObject *out) {
-  const bool several = PyTuple_CheckExact(out);
-  const Py_ssize_t count = several ? PyTuple_GET_SIZE(out) : 1;
-  if (count > MXSHIM_MAX_OPERANDS) return false;
-  const size_t size = PyArray_SIZE(call->arrays[0]) * call->form.item_size;
-  for (call->num_outputs = 0; call->num_outputs < count; call->num_outputs++) {
-    PyObject *object = several ? PyTuple_GET_ITEM(out, call->num_outputs) : out;
-    PyArrayObject *array = (PyArrayObject *)object;
-    if (!is_flat_like(object, call->arrays[0]) || !PyArray_ISWRITEABLE(array)) return false;
-    const int position = call->num_inputs + call->num_outputs;
-    for (int i = 0; i < position; i++) {
-      const intptr_t other = (intptr_t)PyArray_DATA(call->arrays[i]);
-      const size_t gap = labs((intptr_t)PyArray_DATA(array) - other);
-      if (gap < size && (gap || i >= call->num_inputs)) return false; /* in place is fine */
-    }
-    call->arrays[position] = array;
-  }
-  return true;
-}
-
 static bool read_call(Call *call, PyObject *const *args, Py_ssize_t positional,
                       PyObject *keywords) {
   const Py_ssize_t count = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
-  if (count > 64) return false;
-  call->form = (Form){0};
-  call->num_inputs = 0;
-  call->num_outputs = -1;
+  if (count > MAX_ARGUMENTS) return false;
+  Contiguous *layout = &call->layout;
+  call->form = (Form){.axes_bits = -1};
+  layout->num_inputs = 0;
+  layout->num_outputs = -1;
   PyObject *out = Py_None;
   double *scalar = call->scalars;
   for (Py_ssize_t i = 0; i < count; i++) {
@@ -71,12 +51,13 @@ static bool read_call(Call *call, PyObject *const *args, Py_ssize_t positional,
       out = value;
       continue;
     }
+    call->values[call->form.num_arguments] = value;
     const uint64_t bit = 1ULL << call->form.num_arguments++;
     int overflow = 0;
     if (PyArray_CheckExact(value)) {
-      if (call->num_inputs == MXSHIM_MAX_OPERANDS) return false;
-      call->arrays[call->num_inputs++] = (PyArrayObject *)value;
-      if (!is_flat_like(value, call->arrays[0])) return false;
+      if (layout->num_inputs == MXSHIM_MAX_OPERANDS) return false;
+      layout->arrays[layout->num_inputs++] = (PyArrayObject *)value;
+      if (!PyArray_NDIM((PyArrayObject *)value)) call->form.axes_bits ^= bit;
       continue;
     }
     if (PyFloat_Check(value)) *scalar++ = PyFloat_AS_DOUBLE(value);
@@ -86,60 +67,95 @@ static bool read_call(Call *call, PyObject *const *args, Py_ssize_t positional,
     if (overflow) return false;
     call->form.scalar_bits |= bit;
   }
-  if (!call->num_inputs) return false;
-  const int type = PyArray_TYPE(call->arrays[0]);
-  call->form.item_size = type == NPY_FLOAT ? 4 : type == NPY_DOUBLE ? 8 : 0;
-  call->form.axes_bits = PyArray_NDIM(call->arrays[0]) ? -1 : 0;
-  return call->form.item_size && (out == Py_None || read_outputs(call, out));
+  if (!layout->num_inputs || !read_inputs(layout)) return false;
+  call->form.item_size = PyArray_ITEMSIZE(layout->arrays[0]);
+  return out == Py_None || read_outputs(layout, out);
 }
 
-/* Makes the program for a call the last one. Returns it, borrowed, or NULL. */
-static PyObject *find_program(Kernel *self, PyObject *names, Form form) {
-  PyObject *program = PyObject_CallMethod((PyObject *)self, "_program", "OKiii", names,
-                                          form.scalar_bits, form.axes_bits, form.item_size,
-                                          form.num_arguments);
-  PyObject *watches = program ? PyObject_GetAttrString(program, "watches") : NULL;
-  if (!watches) return Py_XDECREF(program), NULL;
-  /* Dropping the old ones may run Python, so it waits until all the fields agree. */
-  PyObject *old[] = {self->last_keywords, self->last_program, self->last_watches};
-  self->last_form = form;
-  self->last_keywords = Py_NewRef(names);
-  self->last_program = program;
-  self->last_watches = watches;
-  for (int i = 0; i < 3; i++) Py_XDECREF(old[i]);
-  return program;
-}
-
-/* `current` is a program that is known to be up to date, or NULL. It is only compared. */
-static PyObject *call_kernel(Kernel *self, PyObject *const *args, Py_ssize_t positional,
-                             PyObject *keywords, const PyObject *current) {
-  Call call;
-  if (read_call(&call, args, positional, keywords)) {
-    PyObject *names = keywords ? keywords : Py_None;
-    if (current != self->last_program || names != self->last_keywords ||
-        memcmp(&call.form, &self->last_form, sizeof(Form))) {
-      if (!(current = find_program(self, names, call.form))) return NULL;
-      /* Tracing may have changed the arrays, so they are read again. */
-      return call_kernel(self, args, positional, keywords, current);
-    }
-    Program *program = (Program *)self->last_program;
-    if (call.num_outputs < 0 || call.num_outputs == program->native->main.num_outputs) {
-      Py_INCREF(program);
-      PyObject *result = program_run_flat(program, call.scalars, call.arrays, call.num_outputs < 0);
-      Py_DECREF(program);
-      return result;
-    }
+/* What `is` and `isinstance` can tell about an argument: it is True, it is False, it is the array
+ * at ~kind over again, or else its class. */
+static PyObject *kind_of(PyObject *const *values, Py_ssize_t index) {
+  PyObject *value = values[index];
+  if (PyBool_Check(value)) return Py_NewRef(value);
+  for (Py_ssize_t i = 0; i < index; i++) {
+    if (values[i] == value && PyArray_Check(value)) return PyLong_FromSsize_t(~i);
   }
-  return call_with_arguments((PyObject *)self, "_call", NULL, args, positional, keywords);
+  return Py_NewRef((PyObject *)Py_TYPE(value));
 }
 
-static PyObject *dispatch(PyObject *object, PyObject *const *args, size_t flagged_count,
+static PyObject *kernel_kinds(PyObject *Py_UNUSED(self), PyObject *const *values,
+                              Py_ssize_t count) {
+  PyObject *kinds = PyTuple_New(count);
+  for (Py_ssize_t i = 0; kinds && i < count; i++) {
+    PyObject *kind = kind_of(values, i);
+    if (kind) PyTuple_SET_ITEM(kinds, i, kind);
+    else Py_CLEAR(kinds);
+  }
+  return kinds;
+}
+
+/* Gives 1, 0, or -1 for an exception. */
+static int memo_fits(PyObject *memo, const Call *call, PyObject *names) {
+  if (PyTuple_GET_ITEM(memo, KEYWORDS) != names ||
+      memcmp(&call->form, PyBytes_AS_STRING(PyTuple_GET_ITEM(memo, FORM)), sizeof(Form))) {
+    return 0;
+  }
+  if (PyTuple_GET_ITEM(memo, KINDS) == Py_None) return 1;
+  PyObject *kinds = kernel_kinds(NULL, call->values, call->form.num_arguments);
+  if (!kinds) return -1;
+  const int same = PyObject_RichCompareBool(kinds, PyTuple_GET_ITEM(memo, KINDS), Py_EQ);
+  Py_DECREF(kinds);
+  return same;
+}
+
+NOINLINE static PyObject *new_memo(PyObject *self, const Call *call, PyObject *names) {
+  const Form *form = &call->form;
+  PyObject *compiled = PyObject_CallMethod(
+      self, "_compiled", "OKLiN", names, (unsigned long long)form->scalar_bits,
+      (long long)form->axes_bits, form->item_size,
+      kernel_kinds(NULL, call->values, form->num_arguments));
+  if (!compiled) return NULL;
+  PyObject *memo = Py_BuildValue(
+      "OOOOy#", PyTuple_GET_ITEM(compiled, PROGRAM), PyTuple_GET_ITEM(compiled, WATCHES),
+      PyTuple_GET_ITEM(compiled, KINDS), names, form, (Py_ssize_t)sizeof *form);
+  Py_DECREF(compiled);
+  return memo;
+}
+
+static bool needs_no_check(const Program *program, const Contiguous *layout) {
+  for (Py_ssize_t i = 0; layout->smaller && i < PyTuple_GET_SIZE(program->full_groups); i++) {
+    const uint32_t group = PyLong_AsUnsignedLong(PyTuple_GET_ITEM(program->full_groups, i));
+    if (!(group & ~layout->smaller)) return false;
+  }
+  return layout->num_outputs < 0 || layout->num_outputs == program->native->main.num_outputs;
+}
+
+static PyObject *dispatch(PyObject *self, PyObject *const *args, size_t flagged_count,
                           PyObject *keywords) {
-  Kernel *self = (Kernel *)object;
-  const PyObject *last = self->last_program;
-  const int hold = last ? watches_hold(self->last_watches) : 0;
-  if (hold < 0) return NULL;
-  return call_kernel(self, args, PyVectorcall_NARGS(flagged_count), keywords, hold ? last : NULL);
+  const Py_ssize_t positional = PyVectorcall_NARGS(flagged_count);
+  PyObject *names = keywords ? keywords : Py_None, *result = NULL;
+  PyObject **slot = &((Kernel *)self)->last[this_lane()].memo, *memo = slot_take(slot);
+  if (memo) slot_put(slot, Py_NewRef(memo)); /* Others may use it during this call. */
+  int fits = memo ? watches_hold(PyTuple_GET_ITEM(memo, WATCHES)) : 0;
+  Call call;
+  /* Python may change the arrays, so they are read again whenever it has run. */
+  while (fits >= 0) {
+    const bool is_read = read_call(&call, args, positional, keywords);
+    if (is_read && fits && (fits = memo_fits(memo, &call, names)) < 0) break;
+    if (is_read && !fits) {
+      Py_XSETREF(memo, new_memo(self, &call, names));
+      if (memo) slot_put(slot, Py_NewRef(memo));
+      fits = memo ? 1 : -1;
+      continue;
+    }
+    const Program *program = is_read ? (Program *)PyTuple_GET_ITEM(memo, PROGRAM) : NULL;
+    result = program && needs_no_check(program, &call.layout)
+                 ? program_run_contiguous(program, call.scalars, &call.layout)
+                 : call_with_arguments(self, "_call", NULL, args, positional, keywords);
+    break;
+  }
+  Py_XDECREF(memo);
+  return result;
 }
 
 static PyObject *kernel_watches_hold(PyObject *Py_UNUSED(self), PyObject *watches) {
@@ -157,15 +173,12 @@ static PyObject *kernel_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
 
 /* The watches hold the function's globals, which usually hold the kernel. */
 static int kernel_traverse(PyObject *object, visitproc visit, void *arg) {
-  Py_VISIT(((Kernel *)object)->last_program);
-  Py_VISIT(((Kernel *)object)->last_watches);
+  for (int i = 0; i < NUM_LANES; i++) Py_VISIT(((Kernel *)object)->last[i].memo);
   return 0;
 }
 
 static int kernel_clear(PyObject *object) {
-  Py_CLEAR(((Kernel *)object)->last_keywords);
-  Py_CLEAR(((Kernel *)object)->last_program);
-  Py_CLEAR(((Kernel *)object)->last_watches);
+  for (int i = 0; i < NUM_LANES; i++) Py_CLEAR(((Kernel *)object)->last[i].memo);
   return 0;
 }
 
@@ -187,5 +200,7 @@ PyTypeObject KernelType = {
     .tp_traverse = kernel_traverse,
     .tp_clear = kernel_clear,
     .tp_dealloc = kernel_dealloc,
-    .tp_methods = (PyMethodDef[]){{"_watches_hold", kernel_watches_hold, METH_O, NULL}, {0}},
+    .tp_methods = (PyMethodDef[]){{"_watches_hold", kernel_watches_hold, METH_O, NULL},
+                                  {"_kinds", FASTCALL(kernel_kinds), NULL},
+                                  {0}},
 };

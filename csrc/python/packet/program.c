@@ -1,5 +1,5 @@
-/* Running a packet program on NumPy arrays: directly if they are flat, or through NumPy's iterator,
- * which broadcasts, gathers, allocates and copes with overlap. */
+/* Running a packet program on NumPy arrays: directly if they are contiguous, or through NumPy's
+ * iterator, which broadcasts, gathers, allocates and copes with overlap. */
 #include "python/packet/program.h"
 
 #include <math.h>
@@ -9,22 +9,6 @@
 #include <numpy/ufuncobject.h>
 
 enum { WORTH_RELEASING_GIL = 4096 };
-
-typedef struct {
-  char *data[MXSHIM_MAX_OPERANDS];
-  const MXShimPass *pass;
-} Flat;
-
-static bool walk_flat(void *arrays, int Py_UNUSED(worker), size_t start, size_t stop,
-                      MXShimEvaluator *evaluator) {
-  const Flat *flat = arrays;
-  char *data[MXSHIM_MAX_OPERANDS];
-  for (int i = 0; i < flat->pass->num_inputs + flat->pass->num_outputs; i++) {
-    data[i] = flat->data[i] + start * flat->pass->item_size;
-  }
-  mxshim_evaluate(evaluator, data, stop - start);
-  return true;
-}
 
 static bool walk_iterators(void *iterators, int worker, size_t start, size_t stop,
                            MXShimEvaluator *evaluator) {
@@ -68,25 +52,23 @@ static PyObject *run(const Program *self, const double *arguments, size_t size, 
   return results;
 }
 
-PyObject *program_run_flat(const Program *self, const double *arguments, PyArrayObject **arrays,
-                           bool allocate) {
-  Flat flat;
-  flat.pass = &self->native->main;
-  const int in = flat.pass->num_inputs, count = in + flat.pass->num_outputs;
+PyObject *program_run_contiguous(const Program *self, const double *arguments, Contiguous *call) {
+  const MXShimPass *pass = call->operands.pass = &self->native->main;
+  const int in = pass->num_inputs, count = in + pass->num_outputs;
+  PyArrayObject **arrays = call->arrays;
   PyObject *result = NULL;
   int ready = 0;
   for (; ready < count; ready++) {
-    if (ready >= in && allocate) {
-      arrays[ready] = (PyArrayObject *)array_new(self->dtype, PyArray_NDIM(arrays[0]),
-                                                 PyArray_DIMS(arrays[0]), 1, NULL);
+    if (ready >= in && call->num_outputs < 0) {
+      arrays[ready] = (PyArrayObject *)array_new(self->dtype, call->ndim, call->shape, 1, NULL);
       if (!arrays[ready]) break;
     } else {
       Py_INCREF(arrays[ready]);
     }
-    flat.data[ready] = PyArray_DATA(arrays[ready]);
+    call->operands.data[ready] = PyArray_DATA(arrays[ready]);
   }
   if (ready == count) {
-    result = run(self, arguments, PyArray_SIZE(arrays[0]), walk_flat, &flat, arrays + in);
+    result = run(self, arguments, call->size, mxshim_walk_operands, &call->operands, arrays + in);
   }
   while (ready) Py_DECREF(arrays[--ready]);
   return result;
@@ -140,10 +122,10 @@ static PyObject *program_run(PyObject *object, PyObject *args) {
 
 static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
   unsigned long long address;
-  PyObject *dtype, *sources;
+  PyObject *dtype, *sources, *full_groups;
   int gives_tuple;
-  if (!PyArg_ParseTuple(args, "KO!O!p", &address, &PyArrayDescr_Type, &dtype, &PyTuple_Type,
-                        &sources, &gives_tuple)) {
+  if (!PyArg_ParseTuple(args, "KO!O!pO!", &address, &PyArrayDescr_Type, &dtype, &PyTuple_Type,
+                        &sources, &gives_tuple, &PyTuple_Type, &full_groups)) {
     return NULL;
   }
   Program *self = (Program *)type->tp_alloc(type, 0);
@@ -152,12 +134,14 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
   self->dtype = (PyArray_Descr *)Py_NewRef(dtype);
   self->sources = Py_NewRef(sources);
   self->gives_tuple = gives_tuple;
+  self->full_groups = Py_NewRef(full_groups);
   return (PyObject *)self;
 }
 
 static void program_dealloc(PyObject *object) {
   Py_DECREF(((Program *)object)->dtype);
   Py_DECREF(((Program *)object)->sources);
+  Py_DECREF(((Program *)object)->full_groups);
   Py_TYPE(object)->tp_free(object);
 }
 
