@@ -1,5 +1,6 @@
-"""Packed calls beside tvm-ffi's, both as it comes, releasing the GIL as mxshim does, and not."""
+"""Packed calls beside tvm-ffi's. Each releases the GIL by default, and can be told to hold it."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,10 +16,15 @@ from mxshim import packed
 ROWS = {
     "two ints": ("add_ints", "1, 2"),
     "Python to C to Python": ("apply", "{}closure, 1"),
-    "the same, with a bare lambda": ("apply", "identity, 1"),
+    "a bare Python function as the callback": ("apply", "identity, 1"),
     "three NumPy arrays": ("count_axes", "x, x, x"),
 }
-PREFIXES = {"mxshim": "", "default": "default_", "held": "tvm_"}
+# Each setting's title, and the prefixes of mxshim's and tvm-ffi's functions in it.
+SETTINGS = {
+    "both holding the GIL": ("held_", "tvm_"),
+    "both releasing it": ("", "default_"),
+    "only tvm-ffi holding it": ("", "tvm_"),
+}
 
 
 def identity(value):
@@ -30,19 +36,26 @@ def run(folder):
     flags = ["-O3", "-shared", "-fPIC", "-I", mxshim.get_include()]
     subprocess.run(["cc", *flags, source, "-o", path], check=True)
     ours, tvm = packed.load(path), peers.tvm_module(folder)
+    held = dict(packed.load(shutil.copy(path, folder / "libheld.so")))
+    for function in held.values():
+        function.release_gil = False
     bench = Bench(
         **ours,
+        **{f"held_{name}": function for name, function in held.items()},
         **{f"default_{name}": tvm.get_function(name) for name in ours},
         **peers.holding_the_gil(tvm, *ours),
         identity=identity,
         closure=packed.Function(identity),
+        held_closure=packed.Function(identity),
         default_closure=tvm_ffi.convert(identity),
         tvm_closure=tvm_ffi.convert(identity),
         x=np.ones((4, 4), np.float32),
     )
     for title, (name, arguments) in ROWS.items():
-        row = {who: f"{start}{name}({arguments.format(start)})" for who, start in PREFIXES.items()}
-        assert len({eval(statement, bench.names) for statement in row.values()}) == 1
-        measure("Packed", title, None, {"mxshim": row["mxshim"], "tvm-ffi": row["held"]}, bench)
-        title += ", tvm-ffi releasing the GIL too"
-        measure("Packed", title, None, {"mxshim": row["mxshim"], "tvm-ffi": row["default"]}, bench)
+        for setting, prefixes in SETTINGS.items():
+            row = {
+                who: f"{prefix}{name}({arguments.format(prefix)})"
+                for who, prefix in zip(("mxshim", "tvm-ffi"), prefixes, strict=True)
+            }
+            assert len({eval(statement, bench.names) for statement in row.values()}) == 1
+            measure("Packed", f"{title}, {setting}", None, row, bench)

@@ -11,29 +11,35 @@ static atomic_bool shut;
 static struct {
   _Alignas(MXSHIM_CACHE_LINE) atomic_long inside;
 } lanes[MXSHIM_NUM_LANES];
-static _Thread_local long inside_on_this_thread;
+struct MXShimVisitor {
+  atomic_long *lane;
+  long depth;
+};
+static _Thread_local MXShimVisitor own;
 
-bool mxshim_gate_enter(void) {
-  atomic_long *inside = &lanes[mxshim_lane()].inside;
-  ++*inside; /* first, so that mxshim_gate_shut either sees this or is seen */
+MXShimVisitor *mxshim_gate_enter(void) {
+  MXShimVisitor *visitor = &own;
+  __asm__("" : "+r"(visitor)); /* Otherwise each use looks the thread's address up again. */
+  if (!visitor->lane) visitor->lane = &lanes[mxshim_lane()].inside;
+  ++*visitor->lane; /* first, so that mxshim_gate_shut either sees this or is seen */
   if (shut) {
-    --*inside;
-    return false;
+    --*visitor->lane;
+    return NULL;
   }
-  inside_on_this_thread++;
-  return true;
+  visitor->depth++;
+  return visitor;
 }
 
-void mxshim_gate_leave(const bool *entered) {
-  if (!*entered) return;
-  inside_on_this_thread--;
-  lanes[mxshim_lane()].inside--;
+void mxshim_gate_leave(MXShimVisitor *const *visitor) {
+  if (!*visitor) return;
+  (*visitor)->depth--;
+  --*(*visitor)->lane;
 }
 
 static bool others_are_inside(void) {
   long count = 0;
   for (int lane = 0; lane < MXSHIM_NUM_LANES; lane++) count += lanes[lane].inside;
-  return count > inside_on_this_thread;
+  return count > own.depth;
 }
 
 void mxshim_gate_shut(void) {
@@ -43,7 +49,7 @@ void mxshim_gate_shut(void) {
 
 static void reset_in_child(void) {
   for (int lane = 0; lane < MXSHIM_NUM_LANES; lane++) lanes[lane].inside = 0;
-  lanes[mxshim_lane()].inside = inside_on_this_thread;
+  lanes[mxshim_lane()].inside = own.depth;
 }
 
 __attribute__((constructor)) static void handle_forks(void) {

@@ -13,13 +13,14 @@ extern "C" {
 void mxshim_gate_shut(void);
 /* end cdef */
 
-bool mxshim_gate_enter(void);
-void mxshim_gate_leave(const bool *entered);
+typedef struct MXShimVisitor MXShimVisitor;
+MXShimVisitor *mxshim_gate_enter(void); /* NULL once the gate has shut */
+void mxshim_gate_leave(MXShimVisitor *const *visitor);
 
 /* Declares `name`, true if Python may be called until the end of the scope. The gate is left even
  * if Python ends the thread. */
 #define MXSHIM_PASS_GATE(name) \
-  __attribute__((cleanup(mxshim_gate_leave))) const bool name = mxshim_gate_enter()
+  __attribute__((cleanup(mxshim_gate_leave))) MXShimVisitor *const name = mxshim_gate_enter()
 
 #ifdef __cplusplus
 }

@@ -6,7 +6,9 @@ int mxshim_packed_call(MXShimFunction *function, const MXNetValue *values, const
   result->v_uint64 = 0;
   *result_code = MXSHIM_NULL;
   // A caller may clean up with another call before it returns a fault, so that fault is kept.
-  const bool pending = mxshim_fault()->status;
+  const MXShimFault *fault = mxshim_fault();
+  __asm__("" : "+r"(fault));  // Otherwise each use looks the thread's address up again.
+  const bool pending = fault->status;
   const MXShimFault earlier = pending ? mxshim_fault_take() : MXShimFault{};
   int failed;
   try {
@@ -17,7 +19,7 @@ int mxshim_packed_call(MXShimFunction *function, const MXNetValue *values, const
     failed = mxshim::fail_with_current_exception();
   }
   if (!failed) {
-    if (pending || mxshim_fault()->status) mxshim_fault_set(earlier);
+    if (pending || fault->status) mxshim_fault_set(earlier);
     return 0;
   }
   const MXShimFault latest = mxshim_fault_take();

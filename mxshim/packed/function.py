@@ -12,7 +12,10 @@ RUNTIME = lib.mxshim_packed_runtime()
 
 
 class Function(_fastcall.Function):
-    """A packed function. Calling it goes through the C ABI, with the GIL released.
+    """A packed function. Calling it goes through the C ABI.
+
+    A call releases the GIL unless `release_gil` is set to False, which suits only a function that
+    never waits for another thread.
 
     `Function(callable)` makes a closure that C can call from any thread, and keep. `address` is
     that of its MXShimFunction.

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import build_functions, misaligned, run_python
+from support import build_functions, compile_plain, misaligned, run_python
 
 import mxshim
 from mxshim import DataType, Device, packed
@@ -126,6 +126,28 @@ def test_c_calls_a_kept_closure_from_its_own_thread(c):
     c.keep(lambda main: threading.get_ident() != main)
     assert c.call_kept_on_thread(threading.get_ident()) == 1
     c.drop_on_thread()
+
+
+ASKS_FOR_THE_GIL = """
+#include "mxshim/packed.h"
+extern "C" int PyGILState_Check();
+static MXSHIM_PACKED(is_attached) {
+  result->v_int64 = PyGILState_Check(), *result_code = MXSHIM_INT;
+  return 0;
+}
+MXSHIM_EXPORT(MXSHIM_FUNCTION_NAMED("is_attached", is_attached))
+"""
+
+
+def test_a_function_holds_the_gil_only_on_request(tmp_path):
+    (source := tmp_path / "gil.cc").write_text(ASKS_FOR_THE_GIL)
+    path = compile_plain(tmp_path / "libgil.so", source, f"-I{mxshim.get_include()}")
+    is_attached, outer = packed.load(path)["is_attached"], Function(lambda f: f())
+    assert is_attached.release_gil and [is_attached(), outer(is_attached)] == [0, 0]
+    is_attached.release_gil = outer.release_gil = False
+    assert is_attached() == 1
+    with pytest.raises(ZeroDivisionError):
+        outer(lambda: 1 / 0)
 
 
 def test_a_cycle_through_a_function_is_collected_unless_c_holds_it(c):

@@ -23,7 +23,7 @@ static void end_loan(PyObject *object, int code) {
 
 static bool give_result(PyObject *object, MXNetValue *result, int *code) {
   MXNetByteArray bytes;
-  if (!value_encode(object, AS_RESULT, result, code, &bytes)) return false;
+  if (!encode(object, AS_RESULT, result, code, &bytes)) return false;
   if (*code == MXSHIM_STR) bytes = (MXNetByteArray){result->v_str, strlen(result->v_str)};
   else if (*code != MXSHIM_BYTES) return true;
   return !runtime->copy_result(bytes.data, bytes.size, *code, result, code) ||
@@ -35,7 +35,7 @@ static bool call_with_gil(PyObject *callable, const MXNetValue *values, const in
   if (too_many(count)) return false;
   PyObject *args[count + 1];
   int made = 0;
-  while (made < count && (args[made] = value_decode(values[made], codes[made], made, NULL))) made++;
+  while (made < count && (args[made] = decode(values[made], codes[made], made, NULL))) made++;
   PyObject *returned = made == count ? PyObject_Vectorcall(callable, args, count, NULL) : NULL;
   const bool ok = returned && give_result(returned, result, result_code);
   Py_XDECREF(returned);
@@ -76,8 +76,8 @@ static PyObject *take_result(Function *self, MXNetValue result, int code, PyObje
   for (int i = 0; uncounted && i < count; i++) {
     if (codes[i] == code && values[i].v_handle == result.v_handle) return Py_NewRef(args[i]);
   }
-  PyObject *object = value_decode(result, code, AS_RESULT, (PyObject *)self);
-  value_release(result, code);
+  PyObject *object = decode(result, code, AS_RESULT, (PyObject *)self);
+  if (code >= MXSHIM_ARRAY) value_release(result, code);
   return object;
 }
 
@@ -93,15 +93,14 @@ static PyObject *function_call(PyObject *object, PyObject *const *args, size_t f
   MXNetByteArray bytes[count + 1];
   int codes[count + 1], held[count + 1], code, made = 0;
   for (; made < count; made++) {
-    if (!value_encode(args[made], made, values + made, held + made, bytes + made)) break;
+    if (!encode(args[made], made, values + made, held + made, bytes + made)) break;
     codes[made] = held[made] < 0 ? ~held[made] : held[made];
   }
   PyObject *returned = NULL;
   if (made == count) {
-    int status;
-    Py_BEGIN_ALLOW_THREADS
-    status = runtime->call(self->native, values, codes, count, &result, &code);
-    Py_END_ALLOW_THREADS
+    PyThreadState *released = self->release_gil ? PyEval_SaveThread() : NULL;
+    const int status = runtime->call(self->native, values, codes, count, &result, &code);
+    if (released) PyEval_RestoreThread(released);
     returned = status ? raise_fault(object)
                       : take_result(self, result, code, args, values, codes, count);
   }
@@ -128,7 +127,7 @@ PyObject *function_wrap(PyTypeObject *type, MXShimFunction *native) {
   Function *self = (Function *)alloc_vectorcallable(type);
   if (!self) return value_release((MXNetValue){.v_handle = native}, MXSHIM_FUNCTION), NULL;
   self->vectorcall = function_call;
-  self->native = native;
+  self->native = native, self->release_gil = true;
   if (native->call == call_closure) self->callable = Py_NewRef((PyObject *)native->self);
   return (PyObject *)self;
 }
@@ -183,4 +182,7 @@ PyTypeObject FunctionType = {
     .tp_traverse = function_traverse,
     .tp_dealloc = function_dealloc,
     .tp_getset = (PyGetSetDef[]){{.name = "address", .get = function_address}, {0}},
+    .tp_members = (PyMemberDef[]){
+        {"release_gil", T_BOOL, offsetof(Function, release_gil), 0, NULL}, {0},
+    },
 };

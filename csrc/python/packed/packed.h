@@ -12,10 +12,12 @@ typedef struct {
   MXShimFunction *native; /* one reference */
   PyObject *callable;     /* what `native` calls, if that is Python */
   bool foreign;           /* it is libmxnet's, which never retains or releases our values */
+  char release_gil;
 } Function;
 
 extern const MXShimRuntime *runtime;
 extern PyObject *end_loan_in_python;
+extern PyTypeObject *function_class;
 
 /* Returns a Function that takes over one of the caller's references to `native`. */
 PyObject *function_wrap(PyTypeObject *type, MXShimFunction *native);
@@ -38,9 +40,32 @@ enum { AS_RESULT = -1 }; /* in place of an argument's position */
  * `object`, and that of a bytes object points to `*bytes`. */
 bool value_encode(PyObject *object, int position, MXNetValue *value, int *code,
                   MXNetByteArray *bytes);
-/* Converts `value`, and leaves its reference with the caller. `source` is the function that
- * returned it, or NULL for an argument. */
+/* Converts `value`, unless it is an int, and leaves its reference with the caller. `source` is the
+ * function that returned it, or NULL for an argument. */
 PyObject *value_decode(MXNetValue value, int code, int position, PyObject *source);
+
+/* These two take the commonest values with no call, and leave the rest to the two above. */
+static inline bool encode(PyObject *object, int position, MXNetValue *value, int *code,
+                          MXNetByteArray *bytes) {
+#if PY_VERSION_HEX >= 0x030c0000
+  if (PyLong_CheckExact(object) && PyUnstable_Long_IsCompact((PyLongObject *)object)) {
+    value->v_int64 = PyUnstable_Long_CompactValue((PyLongObject *)object), *code = MXSHIM_INT;
+    return true;
+  }
+#endif
+  /* An argument outlives its call, so a Function among them needs no reference of its own. */
+  if (position == AS_RESULT || !Py_IS_TYPE(object, function_class)) {
+    return value_encode(object, position, value, code, bytes);
+  }
+  value->v_handle = ((Function *)object)->native, *code = ~MXSHIM_FUNCTION;
+  return true;
+}
+
+static inline PyObject *decode(MXNetValue value, int code, int position, PyObject *source) {
+  return code == MXSHIM_INT ? PyLong_FromLongLong(value.v_int64)
+                            : value_decode(value, code, position, source);
+}
+
 /* Drops one reference. The caller holds the GIL, which is released around a destructor in C. */
 void value_release(MXNetValue value, int code);
 

@@ -5,7 +5,7 @@
 const MXShimRuntime *runtime;
 PyObject *end_loan_in_python;
 static PyObject *encode_in_python, *decode_in_python, *dl_types;
-static PyTypeObject *function_class;
+PyTypeObject *function_class;
 
 PyObject *packed_bind(PyObject *Py_UNUSED(module), PyObject *args) {
   if (!PyArg_ParseTuple(args, "OOOOS", &function_class, &encode_in_python, &decode_in_python,
@@ -94,7 +94,6 @@ bool value_encode(PyObject *object, int position, MXNetValue *value, int *code,
 
 PyObject *value_decode(MXNetValue value, int code, int position, PyObject *source) {
   switch (code) {
-    case MXSHIM_INT: return PyLong_FromLongLong(value.v_int64);
     case MXSHIM_UINT: return PyLong_FromUnsignedLongLong(value.v_uint64);
     case MXSHIM_FLOAT: return PyFloat_FromDouble(value.v_float64);
     case MXSHIM_NULL: Py_RETURN_NONE;
