@@ -1,5 +1,6 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -128,6 +129,36 @@ def test_states(ops, make):
         assert_array_equal(result.toarray(), 2 * DENSE)
         assert_array_equal(pullback(make(DENSE))[0].toarray(), 2 * DENSE)
     assert_array_equal(ops.sparse_count(make(DENSE)).toarray(), DENSE)
+
+
+@pytest.mark.parametrize("part", ["indices", "indptr"])
+def test_indices_are_checked_again_after_a_change(ops, part):
+    matrix = CSR_FORMS["int64"]()
+    _, pullback = ops.matvec.vjp(matrix, VECTOR)
+    getattr(matrix, part)[1] = 2**40
+    with pytest.raises(ValueError, match=r"out of range|indptr"):
+        ops.matvec(matrix, VECTOR)
+    with pytest.raises(ValueError, match="changed in place"):
+        pullback([1, 2, 3])
+
+
+def test_threads_share_inputs(library_path):
+    ops = mxshim.load(library_path("sparse"), thread_safe=True)
+    rng = np.random.default_rng(0)
+    # The largest has its indices checked without the GIL, and its arrays recycled.
+    arrays = [rng.integers(3, size=(rows, 400)).astype("f4") for rows in (1, 2, 7, 300)]
+    makers = (sp.csr_array, sp.csr_matrix, RowSparse.from_dense)
+    cases = [make(dense) for dense in arrays for make in makers]
+
+    def work(factor):
+        for given in 20 * cases:
+            result = ops.sparse_scale(given, factor=factor)
+            assert (type(result), result.shape) == (type(given), given.shape)
+            assert np.array_equal(result.indices, given.indices)
+            assert np.array_equal(result.data, factor * given.data)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [2, 2, 3, 4]))
 
 
 def test_abi_7(library_path):

@@ -1,6 +1,7 @@
 """A function for each path through the C code, which checks its result and keeps nothing."""
 
 import gc
+import importlib.util
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -150,9 +151,31 @@ def python_operators(libraries):
     }
 
 
+def csr_paths(ops):
+    from scipy.sparse import csr_array
+
+    narrow, roomy, broken = csr_array(X), csr_array(X), csr_array(X)
+    roomy.indices, roomy.indptr = roomy.indices.astype("i8"), roomy.indptr.astype("i8")
+    roomy.indptr[-1] -= 1
+    broken.indices[-1] = -1
+    return [narrow, roomy, broken], {
+        "CSR": lambda: gives(4, ops.sparse_scale(narrow).data),
+        "spare room": lambda: gives(4, ops.sparse_scale(roomy).data),
+        "shrunk output": lambda: equal(20, len(ops.compress(np.diag(X[0])).data)),
+        "bad input": lambda: raises(ValueError, ops.sparse_scale, broken),
+        "bad indptr": lambda: raises(mxshim.OpError, ops.careless, X, end=2),
+    }
+
+
 def sparse(libraries):
     ops, rows = mxshim.load(libraries["sparse"]), mxshim.RowSparse.from_dense(X)
-    return [ops, rows], {
+    unordered = mxshim.RowSparse(X, rows.indices[::-1].astype("i2"), X.shape)
+    roots, named = csr_paths(ops) if importlib.util.find_spec("scipy") else ([], {})
+    return [ops, rows, unordered, *roots], {
+        **named,
+        "unordered": lambda: gives(4, ops.sparse_scale(unordered).data),
+        "never allocated": lambda: equal(0, ops.careless(X, storage=1, forget=1).data.size),
+        "bad output": lambda: raises(mxshim.OpError, ops.careless, X, storage=1, index=-1),
         "hit": lambda: gives(4, ops.sparse_scale(rows).data),
         "miss": lambda: gives(4, cold(ops.sparse_scale)(rows).data),
         "state": lambda: gives(2, used_once(ops.sparse_count, rows).data),
