@@ -96,6 +96,18 @@ def test_the_example_gradient_matches_finite_differences(pytestconfig):
     assert_allclose((dx * step_x).sum() + dweight @ step_w, slope, rtol=1e-4)
 
 
+def test_a_fingerprint_that_threads_share_covers_every_byte_in_its_place():
+    x = np.random.default_rng(0).integers(256, size=2**21 + 77, dtype=np.uint8)
+    seen = {fingerprint(x) for _ in range(20)}
+    assert len(seen) == 1
+    places = [0, 2**17 - 1, 2**17, 2**20 + 300, 2**21 - 1, 2**21, len(x) - 1]
+    for place in places:
+        x[place] ^= 1
+        seen.add(fingerprint(x))
+    x[: 2**18] = np.roll(x[: 2**18], 2**17)
+    assert len({*seen, fingerprint(x)}) == len(places) + 2
+
+
 def test_ordinary_changes_all_show_in_the_fingerprint():
     rng = np.random.default_rng(0)
     for x in (rng.random(4096, "f4"), np.ones(4096, "f4"), np.arange(4096), np.zeros(4096)):

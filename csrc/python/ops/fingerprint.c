@@ -2,14 +2,23 @@
  * only: any one changed word is certain to show, and more than one all but certain. */
 #include "python/ops/ops.h"
 
-typedef uint64_t Pair __attribute__((vector_size(16)));
-enum { LANES = 8, BLOCK = LANES * sizeof(Pair), WORTH_RELEASING_GIL = 1 << 16 };
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "simd/pool.h"
+
+typedef uint64_t Words __attribute__((vector_size(32)));
+enum { LANES = 8, BLOCK = LANES * sizeof(Words), WORTH_RELEASING_GIL = 1 << 16 };
+/* Threads take chunks in any order. More threads than this would only wait for memory. */
+enum { CHUNK = 1 << 17, CHUNKS_FOR_A_THREAD = 4, MOST_THREADS = 4 };
+
+#define INLINE __attribute__((always_inline)) inline
 
 /* Each step is one-to-one in each argument. This one has no multiplication, which vectors lack. */
-static inline void mix_block(Pair *lanes, const char *block) {
+static INLINE void mix_block(Words *lanes, const char *block) {
 #pragma GCC unroll 8
   for (int i = 0; i < LANES; i++) {
-    Pair words;
+    Words words;
     memcpy(&words, block + i * sizeof words, sizeof words);
     words += lanes[i];
     words ^= words >> 29;
@@ -17,19 +26,55 @@ static inline void mix_block(Pair *lanes, const char *block) {
   }
 }
 
-static inline uint64_t mix(uint64_t hash, uint64_t word) {
+static INLINE uint64_t mix(uint64_t hash, uint64_t word) {
   hash = (hash ^ word) * 0x9e3779b97f4a7c15;
   return hash ^ hash >> 29;
 }
 
-static uint64_t hash_bytes(uint64_t hash, const char *bytes, size_t size) {
-  Pair lanes[LANES] = {{size}};
+static INLINE uint64_t hash_bytes(uint64_t hash, const char *bytes, size_t size) {
+  Words lanes[LANES] = {{size}};
   for (; size >= BLOCK; size -= BLOCK, bytes += BLOCK) mix_block(lanes, bytes);
   char tail[BLOCK] = {0};
   mix_block(lanes, memcpy(tail, bytes, size));
-#pragma GCC unroll 8
-  for (int i = 0; i < LANES; i++) hash = mix(mix(hash, lanes[i][0]), lanes[i][1]);
-  return hash;
+  uint64_t columns[4] = {hash}; /* Four short chains of multiplications overlap. */
+#pragma GCC unroll 32
+  for (int i = 0; i < 4 * LANES; i++) columns[i % 4] = mix(columns[i % 4], lanes[i / 4][i % 4]);
+  return mix(mix(mix(mix(0, columns[0]), columns[1]), columns[2]), columns[3]);
+}
+
+#if defined(__x86_64__)
+__attribute__((target("avx2"))) static uint64_t hash_with_avx2(uint64_t hash, const char *bytes,
+                                                               size_t size) {
+  return hash_bytes(hash, bytes, size);
+}
+#endif
+
+static uint64_t hash_chunk(uint64_t hash, const char *bytes, size_t size) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) return hash_with_avx2(hash, bytes, size);
+#endif
+  return hash_bytes(hash, bytes, size);
+}
+
+typedef struct {
+  const char *bytes;
+  size_t size;
+  atomic_size_t taken;
+  _Atomic uint64_t sum;
+} Job;
+
+static void hash_chunks(void *context, int Py_UNUSED(worker)) {
+  Job *job = context;
+  for (size_t at; (at = atomic_fetch_add(&job->taken, CHUNK)) < job->size;) {
+    job->sum += hash_chunk(at, job->bytes + at, Py_MIN(job->size - at, CHUNK));
+  }
+}
+
+static int threads_for(size_t size) {
+  const int wanted = Py_MIN(size / (CHUNK * CHUNKS_FOR_A_THREAD), MOST_THREADS);
+  cpu_set_t cpus;
+  if (wanted < 2 || sched_getaffinity(0, sizeof cpus, &cpus)) return 1;
+  return Py_MIN(wanted, CPU_COUNT(&cpus));
 }
 
 PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *const *arrays, Py_ssize_t count) {
@@ -37,10 +82,15 @@ PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *const *arrays, Py_s
   for (Py_ssize_t i = 0; i < count; i++) {
     PyArrayObject *array = (PyArrayObject *)arrays[i];
     if (!PyArray_Check(array) || !PyArray_IS_C_CONTIGUOUS(array)) return PyErr_BadArgument(), NULL;
-    const size_t size = PyArray_NBYTES(array);
-    PyThreadState *thread = size >= WORTH_RELEASING_GIL ? PyEval_SaveThread() : NULL;
-    hash = hash_bytes(hash, PyArray_DATA(array), size);
-    if (thread) PyEval_RestoreThread(thread);
+    Job job = {.bytes = PyArray_DATA(array), .size = PyArray_NBYTES(array)};
+    if (job.size < WORTH_RELEASING_GIL) {
+      hash = hash_chunk(hash, job.bytes, job.size);
+      continue;
+    }
+    Py_BEGIN_ALLOW_THREADS
+    mxshim_share_work(hash_chunks, &job, threads_for(job.size));
+    Py_END_ALLOW_THREADS
+    hash = mix(hash, job.sum);
   }
   return PyLong_FromUnsignedLongLong(hash);
 }
