@@ -19,6 +19,17 @@ inline void axpby_floats(const float *a, const float *b, float *y, int64_t size,
   for (int64_t i = 0; i < size; i++) y[i] = alpha * a[i] + beta * b[i];
 }
 
+// Along rows of `width`, as in examples/ops.cc.
+inline void rms_norm_floats(const float *x, const float *weight, float *y, int64_t size,
+                            int64_t width) {
+  for (int64_t row = 0; row < size; row += width) {
+    double sum = 0;
+    for (int64_t i = 0; i < width; i++) sum += double{x[row + i]} * x[row + i];
+    const float scale = 1 / std::sqrt(sum / width + 1e-6);
+    for (int64_t i = 0; i < width; i++) y[row + i] = weight[i] * x[row + i] * scale;
+  }
+}
+
 // About a microsecond for each element, and no memory traffic.
 inline void churn_floats(const float *a, const float *b, float *y, int64_t size) {
   for (int64_t i = 0; i < size; i++) {

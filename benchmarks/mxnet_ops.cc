@@ -26,6 +26,19 @@ static MXReturnValue weighted(const Attrs &attrs, Tensors *in, Tensors *out, con
   return MX_SUCCESS;
 }
 
+using Shapes = std::vector<std::vector<unsigned>>;
+
+static MXReturnValue rms_norm_shape(const Attrs &, Shapes *in, Shapes *out) {
+  in->at(1) = {in->at(0).back()};
+  out->at(0) = in->at(0);
+  return MX_SUCCESS;
+}
+
+static MXReturnValue rms_norm(const Attrs &, Tensors *in, Tensors *out, const OpResource &) {
+  rms_norm_floats(floats(in, 0), floats(in, 1), floats(out, 0), (*out)[0].size(), (*in)[1].size());
+  return MX_SUCCESS;
+}
+
 static MXReturnValue churn(const Attrs &, Tensors *in, Tensors *out, const OpResource &) {
   churn_floats(floats(in, 0), floats(in, 1), floats(out, 0), (*out)[0].size());
   return MX_SUCCESS;
@@ -66,6 +79,7 @@ static MXReturnValue sparse_double(const Attrs &, Tensors *in, Tensors *out,
 BINARY(my_add).setForward(add, "cpu").setBackward(add_backward, "cpu");
 BINARY(my_axpby).setForward(axpby, "cpu");
 BINARY(my_weighted).setForward(weighted, "cpu");
+BINARY(my_rms_norm).setInferShape(rms_norm_shape).setForward(rms_norm, "cpu");
 BINARY(my_churn).setForward(churn, "cpu");
 BINARY(my_stateful_add).setCreateOpState(create<add>, "cpu");
 BINARY(my_sum).setParseAttrs(many_to_one).setForward(sum, "cpu");
@@ -83,14 +97,17 @@ static const bool has_ballast = [] {
   return BALLAST > 0;
 }();
 
-// Calls the library's entry point `times` times, into an output that already exists.
-extern "C" void bare_loop(long times, int num_attrs, float *a, float *b, float *y, int64_t size) {
+// Calls the library's entry point `times` times, into an output that already exists. If `clears`,
+// it zeroes that output before each call, as mxshim does.
+extern "C" void bare_loop(long times, int num_attrs, bool clears, float *a, float *b, float *y,
+                          int64_t size) {
   const char *keys[] = {"alpha", "beta"}, *values[] = {"2.0", "3.0"}, *cpu[] = {"cpu", "cpu"};
   const int64_t *shapes[] = {&size, &size};
   void *in[] = {a, b}, *out[] = {y};
   int ndims[] = {1, 1}, zeros[] = {0, 0};
   size_t versions[] = {0, 0};
   while (times--) {
+    if (clears) std::fill_n(y, size, 0.0f);
     _opCallFCompute(num_attrs ? axpby : add, keys, values, num_attrs, shapes, ndims, in, zeros,
                     versions, cpu, zeros, 2, shapes, ndims, out, zeros, versions, cpu, zeros, 1,
                     nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, zeros, zeros,

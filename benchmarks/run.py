@@ -24,8 +24,8 @@ SUITES = (
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    choices = [*SUITES, "gpu_calls"]
-    parser.add_argument("suite", nargs="?", choices=choices, help="default: all but gpu_calls")
+    choices = [*SUITES, "gpu_calls", "threads"]
+    parser.add_argument("suite", nargs="?", choices=choices, help="default: all but the last two")
     parser.add_argument("--only", metavar="TEXT", help="time just the rows that have this in them")
     parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.md")
     arguments = parser.parse_args()

@@ -40,6 +40,7 @@ a, b, y = (torch.rand({size}) for _ in range(3))
 u, v = a.clone().requires_grad_(), b.clone().requires_grad_()
 strided = torch.rand(2 * {size})[::2]
 module = mxshim.torch.OpModule(my_stateful_add)
+p, q = (torch.nn.Parameter(torch.rand(3, 7, 37)) for _ in range(2))
 """
 TVM = "tvm_add(a, b, empty_like(a))"
 EVERY_SIZE = {
@@ -66,12 +67,20 @@ SMALL = {
     "`OpModule`": {"mxshim": "module(a, b)", "custom_op": "custom_add(a, b)"},
     "`torch.compile`": {"mxshim": "compiled(a, b)", "custom_op": "custom_compiled(a, b)"},
 }
+UNTUNED = {
+    "wrapped call, 3 axes, parameters under `no_grad`": {
+        "mxshim": "with torch.no_grad():\n for _ in range(times): add(p, q)",
+        "tvm-ffi": "with torch.no_grad():\n for _ in range(times): tvm_add(p, q, empty_like(p))",
+    },
+    **{title: SMALL[title] for title in ("`out=`", "strided input", "new attribute on each call")},
+}
 
 
 def run(folder):
     tvm = peers.holding_the_gil(peers.tvm_module(folder), "add", "axpby")
     bench = Bench(SETUP, **mxshim.load(peers.library(folder)).ops, **tvm)
-    for size in SIZES:
+    tables = {**dict.fromkeys(SIZES, EVERY_SIZE), 16: {**EVERY_SIZE, **SMALL}, 777: UNTUNED}
+    for size, table in sorted(tables.items()):
         bench.run(DATA.format(size=size))
-        for title, row in {**EVERY_SIZE, **(SMALL if size == 16 else {})}.items():
+        for title, row in table.items():
             measure("PyTorch", title, size, row, bench)

@@ -29,6 +29,10 @@ static void weighted(TensorView a, TensorView b, TensorView y, Weights... weight
   axpby_floats(floats(a), floats(b), floats(y), y.numel(), (weights + ...), 1);
 }
 
+static void rms_norm(TensorView x, TensorView weight, TensorView y) {
+  rms_norm_floats(floats(x), floats(weight), floats(y), y.numel(), weight.numel());
+}
+
 static void churn(TensorView a, TensorView b, TensorView y) {
   churn_floats(floats(a), floats(b), floats(y), y.numel());
 }
@@ -61,6 +65,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(add, add);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(add_backward, add_backward);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(axpby, axpby);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(add_new, add_new);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(rms_norm, rms_norm);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(churn, churn);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(sum, *sum_of_12);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(weighted, *weighted_by_20);
