@@ -88,11 +88,24 @@ static bool walk_blocks(const MXShimOperands *self, size_t start, size_t size,
   return true;
 }
 
+/* Stores that straddle cache lines are slower, so blocks start where the first output's lines do.
+ * With sums, the splits must be the same for every address. */
+static size_t elements_to_align(const MXShimOperands *self, size_t start, size_t size) {
+  const MXShimPass *pass = self->pass;
+  if (pass->num_sums || size * pass->item_size < 8 * MXSHIM_BLOCK_BYTES) return 0;
+  const char *output = self->data[pass->num_inputs] + start * pass->item_size;
+  return -(uintptr_t)output % 64 / pass->item_size;
+}
+
 bool mxshim_walk_operands(void *operands, int worker, size_t start, size_t stop,
                           MXShimEvaluator *evaluator) {
   (void)worker;
   const MXShimOperands *self = operands;
-  if (self->cyclic) return walk_blocks(self, start, stop - start, evaluator);
+  if (self->cyclic) {
+    const size_t head = elements_to_align(self, start, stop - start);
+    return (!head || walk_blocks(self, start, head, evaluator)) &&
+           walk_blocks(self, start + head, stop - start - head, evaluator);
+  }
   char *data[MXSHIM_MAX_OPERANDS];
   for (int i = 0; i < self->pass->num_inputs + self->pass->num_outputs; i++) {
     data[i] = self->data[i] + start * self->pass->item_size;

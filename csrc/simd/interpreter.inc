@@ -20,13 +20,27 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
 #define NESTED_LABELS(OUTER, INNER)                                                   \
   [MXSHIM_OP_NESTED + 4 * MXSHIM_OP_##OUTER + MXSHIM_OP_##INNER - MXSHIM_OP_ADD] =    \
       &&OUTER##_OF_##INNER, &&OUTER##_OF_##INNER##_SCALAR,
+#define EVERY_THREE(X) \
+  INNERS(X, ADD) INNERS(X, MULTIPLY) INNERS(X, SUBTRACT) INNERS(X, SUBTRACT_R)
+#define COMPARISONS(X) X(LESS) X(LESS_R) X(LESS_EQUAL) X(LESS_EQUAL_R)
+#define FOUR_LABELS(index, gap, NAME)   \
+  [index] = &&NAME, &&NAME##_SCALAR,    \
+  [index + gap] = &&NAME##_BY_SCALAR, &&NAME##_BY_SCALAR_SCALAR,
+#define THREE_LABELS(OUTER, INNER)                                                           \
+  FOUR_LABELS(MXSHIM_OP_LOAD_THREE + 8 * (MXSHIM_OP_##OUTER - MXSHIM_OP_ADD) +               \
+                  MXSHIM_OP_##INNER - MXSHIM_OP_ADD, 8, INNER##_THEN_##OUTER)
+#define WHERE_LABELS(TEST) \
+  FOUR_LABELS(MXSHIM_OP_WHERE_COMPARED + 2 * (MXSHIM_OP_##TEST - MXSHIM_OP_LESS), 2, WHERE_##TEST)
+#define QUADRATIC_LABEL(unused, INNER) \
+  [MXSHIM_OP_LOAD_QUADRATIC + (MXSHIM_OP_##INNER - MXSHIM_OP_ADD) / 2] = &&QUADRATIC_##INNER,
   static const void *const handlers[] = {
       BOTH(LOAD), BOTH(ADD), BOTH(MULTIPLY), BOTH(SUBTRACT), BOTH(SUBTRACT_R), BOTH(DIVIDE),
       BOTH(DIVIDE_R), BOTH(MINIMUM), BOTH(MINIMUM_R), BOTH(MAXIMUM), BOTH(MAXIMUM_R), BOTH(LESS),
       BOTH(LESS_R), BOTH(LESS_EQUAL), BOTH(LESS_EQUAL_R), BOTH(EQUAL), BOTH(NOT_EQUAL), BOTH(WHERE),
       BOTH(MULTIPLY_ADD), BOTH(MULTIPLY_SUBTRACT), OUTERS(INNERS, NESTED_LABELS)
       ONE(HORNER), &&HORNER_1, &&HORNER_2, &&HORNER_3,
-      ONE(NEGATIVE), ONE(ABSOLUTE), ONE(SQUARE), ONE(SQRT),
+      EVERY_THREE(THREE_LABELS) COMPARISONS(WHERE_LABELS) BOTH(LOAD_DISTANCE),
+      INNERS(QUADRATIC_LABEL, ) ONE(NEGATIVE), ONE(ABSOLUTE), ONE(SQUARE), ONE(SQRT),
       ONE(STORE), ONE(STORE_AND_END), ONE(END)};
   P value[CHUNK_PACKETS] = {0};
   const MXShimInstruction *at = first;
@@ -49,22 +63,35 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
     IN_ORDER(value[i]);                                                 \
   }
 #define NEXT goto *handlers[(++at)->op];
-#define WITH_OPERAND(NAME, result)                                      \
+#define WITH_PREPARED(NAME, prepare, result)                            \
   NAME: {                                                               \
     __attribute__((unused)) const Unaligned *b = SLOT(b);               \
     const Unaligned *operand = SLOT(a);                                 \
+    prepare;                                                            \
     EACH(const P a = operand[i]; value[i] = (result)) NEXT              \
   }                                                                     \
   NAME##_SCALAR: {                                                      \
     __attribute__((unused)) const Unaligned *b = SLOT(b);               \
     const P a = SCALAR(a);                                              \
+    prepare;                                                            \
     EACH(value[i] = (result)) NEXT                                      \
   }
+#define WITH_OPERAND(NAME, result) WITH_PREPARED(NAME, , result)
+/* `result` is a macro, which is given the operand `to` after its other arguments. */
+#define WITH_TWO_OPERANDS(NAME, result, ...)                                      \
+  WITH_PREPARED(NAME, const Unaligned *c = SLOT(to), result(__VA_ARGS__, c[i]))   \
+  WITH_PREPARED(NAME##_BY_SCALAR, const P c = SCALAR(to), result(__VA_ARGS__, c))
 #define TWO_STEPS(NAME, first, second)                                  \
   NAME: {                                                               \
     const Unaligned *b = SLOT(b);                                       \
     const P a = SCALAR(a), c = SCALAR(to);                              \
     EACH(P x = b[i]; IN_ORDER(x); value[i] = (v * x first a) * x second c) NEXT \
+  }
+#define QUADRATIC(unused, INNER)                                        \
+  QUADRATIC_##INNER: {                                                  \
+    const Unaligned *b = SLOT(b);                                       \
+    const P a = SCALAR(a);                                              \
+    EACH(P x = b[i]; IN_ORDER(x); value[i] = DO_##INNER(x, a) * x) NEXT \
   }
 #define DO_LOAD(x, y) (y)
 #define DO_ADD(x, y) (x + y)
@@ -73,6 +100,16 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
 #define DO_SUBTRACT_R(x, y) (y - x)
 #define DO_DIVIDE(x, y) (x / y)
 #define DO_DIVIDE_R(x, y) (y / x)
+#define DO_LESS(x, y) (x < y)
+#define DO_LESS_R(x, y) (y < x)
+#define DO_LESS_EQUAL(x, y) (x <= y)
+#define DO_LESS_EQUAL_R(x, y) (y <= x)
+#define DO_THREE(OUTER, INNER, c) DO_##OUTER(DO_##INNER(b[i], a), c)
+#define DO_WHERE(TEST, c) SELECT(DO_##TEST(b[i], c), v, a)
+#define THREE(OUTER, INNER) WITH_TWO_OPERANDS(INNER##_THEN_##OUTER, DO_THREE, OUTER, INNER)
+#define WHERE_COMPARED(TEST) WITH_TWO_OPERANDS(WHERE_##TEST, DO_WHERE, TEST)
+#define COMPARED(NAME) WITH_OPERAND(NAME, ONE_IF(DO_##NAME(v, a)))
+#define MAGNITUDE(x) (P)((Mask)(x) & ~(Mask)FILL(-0.0))
 #define SIMPLE(unused, NAME) WITH_OPERAND(NAME, DO_##NAME(v, a))
 #define NESTED(OUTER, INNER) WITH_OPERAND(OUTER##_OF_##INNER, DO_##OUTER(v, DO_##INNER(b[i], a)))
 #define SELECT(mask, yes, no) (P)(((Mask)(yes) & (mask)) | ((Mask)(no) & ~(mask)))
@@ -86,13 +123,14 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
   WITH_OPERAND(MINIMUM_R, FIRST_IF(a, <, v))
   WITH_OPERAND(MAXIMUM, FIRST_IF(v, >, a))
   WITH_OPERAND(MAXIMUM_R, FIRST_IF(a, >, v))
-  WITH_OPERAND(LESS, ONE_IF(v < a))
-  WITH_OPERAND(LESS_R, ONE_IF(a < v))
-  WITH_OPERAND(LESS_EQUAL, ONE_IF(v <= a))
-  WITH_OPERAND(LESS_EQUAL_R, ONE_IF(a <= v))
+  COMPARISONS(COMPARED)
   WITH_OPERAND(EQUAL, ONE_IF(v == a))
   WITH_OPERAND(NOT_EQUAL, ONE_IF(v != a))
   WITH_OPERAND(WHERE, SELECT(b[i] != FILL(0), v, a))
+  COMPARISONS(WHERE_COMPARED)
+  EVERY_THREE(THREE)
+  INNERS(QUADRATIC, )
+  WITH_OPERAND(LOAD_DISTANCE, MAGNITUDE(b[i] - a))
   WITH_OPERAND(MULTIPLY_ADD, v * b[i] + a)
   WITH_OPERAND(MULTIPLY_SUBTRACT, v * b[i] - a)
   TWO_STEPS(HORNER, +, +)
@@ -102,7 +140,7 @@ static TARGET const MXShimInstruction *JOIN(interpret_, ARCH, _, BITS)(
 NEGATIVE:
   EACH(value[i] = -v) NEXT
 ABSOLUTE:
-  EACH(value[i] = (P)((Mask)v & ~(Mask)FILL(-0.0))) NEXT
+  EACH(value[i] = MAGNITUDE(v)) NEXT
 SQUARE:
   EACH(value[i] = v * v) NEXT
 SQRT:
@@ -152,9 +190,9 @@ static TARGET void JOIN(repeat_, ARCH, _, BITS)(void *output, const void *input,
   for (size_t run = repeat - skipped; to < end; to += run, run = repeat) {
     const P value = FILL(*from++);
     if (run > (size_t)(end - to)) run = end - to;
-    _Pragma("GCC unroll 4") for (size_t i = 0; i < run; i += WIDTH) {
-      JOIN(P, _store_unaligned, , )(to + i, value);
-    }
+    JOIN(P, _store_unaligned, , )(to, value);
+    P *packet = (P *)((uintptr_t)to & -sizeof(P)) + 1;
+    _Pragma("GCC unroll 4") for (; (T *)packet < to + run; packet++) *packet = value;
     if (repeat > WIDTH) continue;
     _Pragma("GCC unroll 4") for (to += run; to < end; to += repeat) {
       JOIN(P, _store_unaligned, , )(to, FILL(*from++));

@@ -36,7 +36,20 @@ enum {
    * makes the first a subtraction, and adding 1 the second. */
   MXSHIM_OP_HORNER = 96,
 
-  MXSHIM_OP_NEGATIVE = 100, MXSHIM_OP_ABSOLUTE, MXSHIM_OP_SQUARE, MXSHIM_OP_SQRT,
+  /* Loads (slot `b` INNER `a`) OUTER `to`. This has INNER - ADD, 8 * (OUTER - ADD), and 8 if `to`
+   * is a scalar, added to it. Both are one of ADD to SUBTRACT_R. */
+  MXSHIM_OP_LOAD_THREE = 100,
+
+  /* Keeps the value where slot `b` COMPARISON `to` holds, or else takes `a`. This has
+   * 2 * (COMPARISON - LESS), and 2 if `to` is a scalar, added to it, for LESS to LESS_EQUAL_R. */
+  MXSHIM_OP_WHERE_COMPARED = 164,
+
+  MXSHIM_OP_LOAD_DISTANCE = 180, /* abs(slot `b` - `a`) */
+
+  /* Loads (slot `b` INNER scalar `a`) * slot `b`. This has (INNER - ADD) / 2 added to it. */
+  MXSHIM_OP_LOAD_QUADRATIC = 182,
+
+  MXSHIM_OP_NEGATIVE = 186, MXSHIM_OP_ABSOLUTE, MXSHIM_OP_SQUARE, MXSHIM_OP_SQRT,
   MXSHIM_OP_STORE, /* into slot `a` */
   MXSHIM_OP_STORE_AND_END,
   MXSHIM_OP_END,   /* ends a run of the above, which repeats for each chunk of the block */

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from mxshim.abi import lib
 from mxshim.packet.graph import Step
 from mxshim.packet.order import NESTABLE, evaluation_order
+from mxshim.packet.peephole import Instruction, join_instructions
 
 LOOPS = ("exp", "log", "tanh", "power")
 _COMMUTATIVE = {"add", "multiply", "equal", "not_equal"}
 _NESTING = (*NESTABLE, "divide")
-_HORNER_STEPS = (lib.MXSHIM_OP_MULTIPLY_ADD + 1, lib.MXSHIM_OP_MULTIPLY_SUBTRACT + 1)
-
-Instruction = tuple[int, int, int, int]
 
 
 class Assembler:
@@ -45,6 +43,7 @@ class Assembler:
                 self._steps[index] = Step("square", operands[:1])
             self._uses.update(self._steps[index].operands)
         self._uses.update(self._outputs)
+        todo = self._merge_comparisons(todo)
         todo, skip = evaluation_order(self._steps, todo, self._outputs), None
         for index, following in zip(todo, [*todo[1:], None], strict=False):
             if index == skip:
@@ -60,7 +59,20 @@ class Assembler:
                 self._store_output(position)
         self._end_run()
         self._emit(lib.MXSHIM_OP_STOP)
+        self.code = join_instructions(self.code)
         return self.code
+
+    def _merge_comparisons(self, todo: list[int]) -> list[int]:
+        """Move into each `where` a comparison that only it uses, and return the steps left."""
+        left = dict.fromkeys(todo)
+        for index in todo:
+            op, (condition, *choices), _ = self._steps[index]
+            if op == "where" and condition in left and self._uses[condition] == 1:
+                test, sides, _ = self._steps[condition]
+                if test in ("less", "less_equal"):
+                    self._steps[index] = Step(f"where_{test}", (*sides, *choices))
+                    del left[condition]
+        return list(left)
 
     def _step(self, index: int) -> None:
         op, operands, _ = self._steps[index]
@@ -73,6 +85,8 @@ class Assembler:
             self._take(kept)
             self._emit_with("where", other, mask)
             self._used(condition, other)
+        elif op.startswith("where_"):
+            self._where_compared(op.removeprefix("where_"), *operands)
         elif len(operands) == 2:
             left, right = operands
             if self._held not in operands and self._can_nest(index):
@@ -89,6 +103,16 @@ class Assembler:
             if op != "fill":
                 self._emit(_opcode(op))
         self._held = index
+
+    def _where_compared(self, test: str, left: int, right: int, kept: int, other: int) -> None:
+        if self._place(left) < 0:
+            left, right, test = right, left, _swapped(test)
+        slot = self._slot(left)
+        bound, choice = self._place(right), self._place(other)
+        self._take(kept)
+        op = lib.MXSHIM_OP_WHERE_COMPARED + 2 * (_opcode(test) - lib.MXSHIM_OP_LESS + (bound < 0))
+        self._emit(op + (choice < 0), choice, slot, bound)
+        self._used(left, right, other)
 
     def _fuse(self, inner: int, outer: int) -> bool:
         """Emit a step and its only user as one instruction, if there is one for them."""
@@ -108,16 +132,9 @@ class Assembler:
                 if held == self._held and self._places.get(factor, -1) >= 0:
                     self._take(held)
                     self._emit_with(f"multiply_{second.op}", other, self._places[factor])
-                    self._join_horner_steps()
                     self._used(factor, other)
                     return True
         return False
-
-    def _join_horner_steps(self) -> None:
-        (first, a, x, _), (second, c, y, _) = self.code[-2:]
-        if x == y and first in _HORNER_STEPS and second in _HORNER_STEPS:
-            signs = 2 * _HORNER_STEPS.index(first) + _HORNER_STEPS.index(second)
-            self.code[-2:] = [(lib.MXSHIM_OP_HORNER + signs, a, x, c)]
 
     def _can_nest(self, index: int) -> bool:
         op, operands, _ = self._steps[index]

@@ -86,9 +86,9 @@ class Kernel(_fastcall.Kernel):
             return old
         is_scalar = [bool(scalar_bits >> index & 1) for index in range(len(kinds))]
         has_axes = [not scalar and bool(axes_bits >> i & 1) for i, scalar in enumerate(is_scalar)]
-        traced, order = self._trace(kinds, has_axes, names)
+        traced, places = self._trace(kinds, has_axes, names)
         arguments = [
-            Argument(order.index(index), not scalar, has_axes[index])
+            Argument(places[index], not scalar, has_axes[index])
             for index, scalar in enumerate(is_scalar)
         ]
         graph = build_graph(traced, arguments)
@@ -103,8 +103,8 @@ class Kernel(_fastcall.Kernel):
 
     def _trace(
         self, kinds: tuple[Any, ...], has_axes: list[bool], names: tuple[str, ...]
-    ) -> tuple[Trace, list[int]]:
-        """Return the trace for these parameters, and where the call has each of its arguments."""
+    ) -> tuple[Trace, dict[int, int]]:
+        """Return the trace for these parameters, and where it has each of the call's arguments."""
         positional = len(kinds) - len(names)
         args = tuple(range(positional))
         keywords = {name: positional + index for index, name in enumerate(names)}
@@ -114,15 +114,15 @@ class Kernel(_fastcall.Kernel):
                 signature = read_signature(self._function, follow_wrapped=False)
                 bound = signature.bind(*args, **keywords)
                 args, keywords = bound.args, bound.kwargs
-        order = [*args, *keywords.values()]
-        described = tuple(_describe(index, kinds, has_axes, order) for index in order)
-        any_kinds, these_kinds = (len(order), *keywords), (described, *keywords)
+        places = {index: place for place, index in enumerate([*args, *keywords.values()])}
+        described = tuple(_describe(index, kinds, has_axes, places) for index in places)
+        any_kinds, these_kinds = (len(places), *keywords), (described, *keywords)
         traced = self._traces.get(these_kinds) or self._traces.get(any_kinds)
         if traced is None or not self._watches_hold(traced.watches):
             traced = trace(self._function, described, tuple(keywords))
             self._traces.pop(these_kinds, None)
             self._traces[these_kinds if traced.saw_kinds else any_kinds] = traced
-        return traced, order
+        return traced, places
 
     def _call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         out = keywords.pop("out", None)
@@ -225,11 +225,13 @@ class Kernel(_fastcall.Kernel):
         return outputs
 
 
-def _describe(index: int, kinds: tuple[Any, ...], has_axes: list[bool], order: list[int]) -> Kind:
+def _describe(
+    index: int, kinds: tuple[Any, ...], has_axes: list[bool], places: dict[int, int]
+) -> Kind:
     kind = kinds[first := ~kinds[index] if type(kinds[index]) is int else index]
     if isinstance(kind, bool):
-        return Kind(bool, False, kind, order.index(first))
-    return Kind(kind, has_axes[index], None, order.index(first))
+        return Kind(bool, False, kind, places[first])
+    return Kind(kind, has_axes[index], None, places[first])
 
 
 @overload

@@ -25,8 +25,8 @@ def evaluation_order(steps: Sequence[Step], todo: list[int], outputs: list[int])
     while pending:
         backwards.append(index := pending.pop())
         op, operands, _ = steps[index]
-        if op == "where":  # Its instruction wants the middle operand in the register.
-            operands = (operands[0], operands[2], operands[1])
+        if op.startswith("where"):  # Its instruction wants the value to keep in the register.
+            operands = (*operands[:-2], operands[-1], operands[-2])
         else:
             operands = tuple(sorted(operands, key=lambda each: -depths.get(each, 0)))
         pending += [each for each in operands if each in depths]

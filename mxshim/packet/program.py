@@ -8,8 +8,9 @@ from mxshim import _fastcall
 from mxshim.abi import address_of, ffi, lib
 from mxshim.dtype import DType
 from mxshim.once import once
-from mxshim.packet.assemble import LOOPS, Assembler, Instruction
+from mxshim.packet.assemble import LOOPS, Assembler
 from mxshim.packet.graph import Graph
+from mxshim.packet.peephole import Instruction
 
 # When a step's value is known: before the pass over the arrays, during it, or after it.
 _BEFORE, _DURING, _AFTER = range(3)

@@ -77,8 +77,8 @@ static bool read_call(Call *call, PyObject *const *args, Py_ssize_t positional,
 static PyObject *kind_of(PyObject *const *values, Py_ssize_t index) {
   PyObject *value = values[index];
   if (PyBool_Check(value)) return Py_NewRef(value);
-  for (Py_ssize_t i = 0; i < index; i++) {
-    if (values[i] == value && PyArray_Check(value)) return PyLong_FromSsize_t(~i);
+  for (Py_ssize_t i = 0; PyArray_Check(value) && i < index; i++) {
+    if (values[i] == value) return PyLong_FromSsize_t(~i);
   }
   return Py_NewRef((PyObject *)Py_TYPE(value));
 }
@@ -94,9 +94,18 @@ static PyObject *kernel_kinds(PyObject *Py_UNUSED(self), PyObject *const *values
   return kinds;
 }
 
+/* A call with * or ** makes a new tuple of the same names each time. */
+static bool are_same_names(PyObject *ours, PyObject *theirs) {
+  if (ours == theirs) return true;
+  if (ours == Py_None || theirs == Py_None) return false;
+  const Py_ssize_t count = PyTuple_GET_SIZE(ours);
+  return count == PyTuple_GET_SIZE(theirs) &&
+         !memcmp(&PyTuple_GET_ITEM(ours, 0), &PyTuple_GET_ITEM(theirs, 0), count * sizeof ours);
+}
+
 /* Gives 1, 0, or -1 for an exception. */
 static int memo_fits(PyObject *memo, const Call *call, PyObject *names) {
-  if (PyTuple_GET_ITEM(memo, KEYWORDS) != names ||
+  if (!are_same_names(PyTuple_GET_ITEM(memo, KEYWORDS), names) ||
       memcmp(&call->form, PyBytes_AS_STRING(PyTuple_GET_ITEM(memo, FORM)), sizeof(Form))) {
     return 0;
   }
