@@ -39,6 +39,8 @@ CFFI_HEADERS = [
 ]
 # A small call crosses several files, and copies many lists too short to be worth a call to libc.
 GCC_FLAGS = ["-flto", "-flto-partition=one", "-fno-tree-loop-distribute-patterns"]
+# Some Pythons of conda-forge's ask for fat objects, with which all is compiled twice.
+GCC_FLAGS += ["-fno-fat-lto-objects"]
 STANDARDS = {".c": "-std=gnu11", ".cc": "-std=gnu++17"}
 FLAGS = ["-O2", "-fno-plt", "-fno-semantic-interposition", "-fexceptions", "-Wall", "-Wextra"]
 # Kernels must round exactly as NumPy does, whatever CFLAGS says.
