@@ -149,11 +149,12 @@ def nothing_left_alive():
 def python_with_mxnet(cache, version):
     """An interpreter that has this MXNet, the NumPy that it needs, and cffi for mxshim."""
     python_version, python = old_python()
-    folder = cache.mkdir(f"mxnet-{version}-python{python_version}")
-    if not (folder / "ready").exists():
-        install(python, folder, f"mxnet=={version}", OLD_NUMPY, "cffi")
-        (folder / "ready").touch()
-    return folder / "bin" / "python"
+    folder = cache.mkdir(f"mxnet-{version}-on-{python_version}")
+    with locked(folder):
+        if not (folder / "ready").exists():
+            install(python, folder / "venv", f"mxnet=={version}", OLD_NUMPY, "cffi")
+            (folder / "ready").touch()
+    return folder / "venv" / "bin" / "python"
 
 
 @pytest.fixture(scope="session")

@@ -93,6 +93,8 @@ def test_type_checkers_accept_the_readme(checker, tmp_path):
     (tmp_path / "mxshim").symlink_to(Path(mxshim.__file__).parent)
     code = blocks(PAGES[0], "python")[0] + TYPED
     (tmp_path / "readme.py").write_text(f"{code}RunningSum.misspelt\n")
+    # Reading PyTorch is most of mypy's time, and the lint already holds mxshim to its types.
+    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-torch.*]\nfollow_imports = skip\n")
     options = {
         "mypy": ["--follow-imports=silent", "--no-error-summary"],
         "pyright": ["--pythonpath", sys.executable],
