@@ -81,6 +81,33 @@ def read(value: Any) -> Parts:
     return _read_rows(value) if isinstance(value, RowSparse) else _read_csr(value)
 
 
+def write_indices(value: Any, parts: Parts) -> None:
+    """Give `value` the indices that a kernel left in `parts`, or raise and leave its own alone."""
+    data, indices, indptr = parts
+    if not data.size:  # It may then have been converted, and it has no elements to move.
+        return
+    pairs = [(value.indices, indices)] + ([] if indptr is None else [(value.indptr, indptr)])
+    changed = [(old, new) for old, new in pairs if not np.array_equal(old[: len(new)], new)]
+    if not changed:
+        return
+    try:
+        _, is_ordered = _checked(*parts, value.shape)
+    except ValueError as error:
+        raise ValueError(f"is changed in place, and then {error}") from None
+    for old, new in changed:
+        if not isinstance(old, np.ndarray) or not old.flags.writeable:
+            raise ValueError("is changed in place, but has read-only indices; pass a copy")
+        if not np.array_equal(new.astype(old.dtype), new):
+            raise ValueError(
+                f"is changed in place, but its indices of {old.dtype} cannot hold the new values; "
+                "make them int64"
+            )
+    for old, new in changed:
+        old[: len(new)] = new
+    if indptr is not None:  # SciPy remembers these.
+        value.has_sorted_indices = value.has_canonical_format = is_ordered
+
+
 def index_problem(status: int, got: int, storage: int, shape: Shape) -> str:
     """Word MXSHIM_BAD_INDPTR or MXSHIM_INDEX_OUT_OF_RANGE, going on from the tensor's role."""
     if status == lib.MXSHIM_BAD_INDPTR:

@@ -60,6 +60,15 @@ class _Sparse(Adapter):
         shape, storage = np.array(value.shape, np.int64), sparse.storage_of(value)
         return Reading(data, data, ON_CPU, is_copy, shape, storage, indices, indptr)
 
+    def with_own_indices(self, fields: tuple[Any, ...]) -> Reading:
+        """Copy a mutated input's indices, which may be read-only or shared with another input."""
+        *others, indices, indptr = fields
+        return Reading._make((*others, indices.copy(), None if indptr is None else indptr.copy()))
+
+    def write_indices(self, value: Any, reading: Reading) -> None:
+        assert reading.indices is not None
+        sparse.write_indices(value, (reading.layout, reading.indices, reading.indptr))
+
     def kept(self, fields: tuple[Any, ...], data: Array) -> Reading:
         """Return what a pullback keeps of an input, whose kernel saw `data` as its values."""
         return Reading._make(fields)._replace(owner=data, layout=data)

@@ -175,6 +175,43 @@ def test_mutation(ops):
             ops.double_in_place(CSR_FORMS[form]())
 
 
+@pytest.mark.parametrize("dtype", ["i8", "i4", ">i8"])
+def test_mutated_indices_reach_the_caller(ops, dtype):
+    matrix = csr(f32(1, 2, 3), np.array([0, 2, 1], dtype), np.array([0, 2, 2, 3], dtype))
+    ops.shift_in_place(matrix, by=1, drop=1)
+    assert (matrix.indices.tolist(), matrix.indptr.tolist()) == ([1, 3, 2], [0, 2, 2, 2])
+    rows = RowSparse([[5]], np.array([0], dtype), (2, 1))
+    ops.shift_in_place(rows, by=1)
+    assert rows.toarray().tolist() == [[0], [5]]
+
+
+def test_scipy_hears_that_mutated_indices_are_out_of_order(ops):
+    matrix = sp.csr_array(f32(1, 2, 0)[None])
+    assert matrix.has_canonical_format and matrix.has_sorted_indices
+    ops.shift_in_place(matrix, reverse=1)
+    assert not matrix.has_canonical_format and not matrix.has_sorted_indices
+    assert matrix.toarray().tolist() == [[2, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "writeable", "by", "message"),
+    [
+        ("i8", True, 999, "then has the index 1000, which is out of range for 1000 rows"),
+        ("u1", True, 300, "its indices of uint8 cannot hold the new values"),
+        ("i8", False, 1, "has read-only indices"),
+    ],
+)
+def test_indices_that_cannot_be_mutated_stay(ops, dtype, writeable, by, message):
+    rows = RowSparse([[5]], np.array([1], dtype), (1000, 1))
+    rows.indices.flags.writeable = writeable
+    with pytest.raises(
+        ValueError, match=f"^shift_in_place: input 0 is changed in place, .*{message}"
+    ):
+        ops.shift_in_place(rows, by=by)
+    ops.double_in_place(rows)
+    assert (rows.indices.tolist(), rows.data.tolist()) == ([1], [[10]])
+
+
 def test_mistakes_are_named(ops, lib):
     matrix = sp.csr_array(DENSE)
     python_op = mxshim.register(lambda x: x, name="dense_only")

@@ -170,10 +170,13 @@ def csr_paths(ops):
 def sparse(libraries):
     ops, rows = mxshim.load(libraries["sparse"]), mxshim.RowSparse.from_dense(X)
     unordered = mxshim.RowSparse(X, rows.indices[::-1].astype("i2"), X.shape)
+    mutated = mxshim.RowSparse.from_dense(X)
     roots, named = csr_paths(ops) if importlib.util.find_spec("scipy") else ([], {})
-    return [ops, rows, unordered, *roots], {
+    return [ops, rows, unordered, mutated, *roots], {
         **named,
         "unordered": lambda: gives(4, ops.sparse_scale(unordered).data),
+        "mutation": lambda: equal((), ops.shift_in_place(mutated)),
+        "bad mutation": lambda: raises(ValueError, ops.shift_in_place, mutated, by=99),
         "never allocated": lambda: equal(0, ops.careless(X, storage=1, forget=1).data.size),
         "bad output": lambda: raises(mxshim.OpError, ops.careless, X, storage=1, index=-1),
         "hit": lambda: gives(4, ops.sparse_scale(rows).data),

@@ -188,6 +188,7 @@ PyObject *sparse_check(PyObject *module, PyObject *args);
 /* Gives a tuple of Reading's fields. NULL with no exception leaves the value to Python. */
 PyObject *sparse_read(PyObject *value);
 bool sparse_list_indices(Call *call); /* It makes `run.sparse`, which call_end frees. */
+bool sparse_write_indices(const Call *call); /* of mutated inputs, after the kernel */
 bool sparse_indices_overlap(const Operand *input, const void *start, size_t size);
 
 /* sparse_outputs.c. `number` counts from the first output. */

@@ -152,6 +152,7 @@ static PyObject *run_plan(Call *call) {
   if (MXSHIM_RARELY(call->gpu >= 0) && !launch_enter(call)) return NULL;
   bool ok = (MXSHIM_USUALLY(!stages) || stage(call, data)) && run_kernel(call, plan) &&
             (MXSHIM_USUALLY(!stages) || copy_back(call));
+  if (MXSHIM_RARELY(plan->is_sparse)) ok = ok && sparse_write_indices(call);
   if (MXSHIM_RARELY(call->gpu >= 0)) ok &= launch_leave(call);
   if (MXSHIM_RARELY(call->adapter) && call->adapter->wrote && (call->has_out || plan->mutates)) {
     ok &= report_writes(call);

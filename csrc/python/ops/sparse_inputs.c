@@ -69,7 +69,37 @@ static PyArrayObject *index_array(const Operand *input, int which) {
   return (PyArrayObject *)PyTuple_GET_ITEM(input->held, READING_INDICES + which);
 }
 
+static bool is_mutated_sparse(const Call *call, int index) {
+  return call->operands[index].storage && call->plan->native->written[index];
+}
+
+/* The new Reading holds the same values and shape, into which the operand points. */
+static bool copy_mutated_indices(Call *call) {
+  for (int i = 0; i < call->num_inputs; i++) {
+    if (!is_mutated_sparse(call, i)) continue;
+    Operand *input = call->operands + i;
+    PyObject *reading =
+        PyObject_CallMethod((PyObject *)input->adapter, "with_own_indices", "(O)", input->held);
+    if (!reading) return false;
+    Py_SETREF(input->held, reading);
+  }
+  return true;
+}
+
+bool sparse_write_indices(const Call *call) {
+  for (int i = 0; i < call->num_inputs; i++) {
+    const Operand *input = call->operands + i;
+    if (is_mutated_sparse(call, i) &&
+        !succeeded(PyObject_CallMethod((PyObject *)input->adapter, "write_indices", "OO",
+                                       input->value, input->held))) {
+      return refuse_with_exception(call, MXSHIM_UNREADABLE, i);
+    }
+  }
+  return true;
+}
+
 bool sparse_list_indices(Call *call) {
+  if (!copy_mutated_indices(call)) return false;
   const int count = call->count;
   int64_t *rows = call->run.sparse = PyMem_Calloc(4 * count, sizeof *rows);
   if (!rows) return PyErr_NoMemory();

@@ -115,6 +115,19 @@ FLOAT_OP(double_in_place, 1, 0)
     .setMutateInputs(first)
     .setForward(double_in_place, "cpu");
 
+// Adds `by` to a sparse input's indices in place. It may also reverse them, or empty the last row.
+KERNEL(shift_in_place) {
+  MXSparse &x = sparse(in, 0);
+  for (int64_t i = 0; i < x.indices_len; i++) x.indices[i] += number(attrs, "by", 0);
+  if (attrs.count("reverse")) std::reverse(x.indices, x.indices + x.indices_len);
+  if (attrs.count("drop")) x.indptr[x.indptr_len - 1] = x.indptr[x.indptr_len - 2];
+  return MX_SUCCESS;
+}
+FLOAT_OP(shift_in_place, 1, 0)
+    .setInferSType(stored_like_first)
+    .setMutateInputs(first)
+    .setForward(shift_in_place, "cpu");
+
 // Gives one entry of a CSR or row-sparse output, as wrongly as its attributes say.
 static MXReturnValue careless_storage(const Attrs &attrs, Codes *, Codes *out) {
   out->at(0) = number(attrs, "storage", kCSRStorage);
