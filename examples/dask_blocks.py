@@ -1,4 +1,7 @@
-"""Map an operator over the blocks of a Dask array, on a cluster of worker processes."""
+"""Map an operator over the blocks of a Dask array, on a cluster of worker processes.
+
+Needs `pip install "dask[array,distributed]"`.
+"""
 
 import tempfile
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Running normalisation: a Python state that trains, is saved, and resumes in a new process."""
+"""Running normalisation: a Python state that trains, is saved, and resumes in a new process.
+
+Needs the `torch` extra.
+"""
 
 import subprocess
 import sys

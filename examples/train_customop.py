@@ -1,4 +1,7 @@
-"""Train a PyTorch classifier with a loss that was written as an MXNet CustomOp."""
+"""Train a PyTorch classifier with a loss that was written as an MXNet CustomOp.
+
+Needs the `torch` extra.
+"""
 
 from pathlib import Path
 
