@@ -95,6 +95,30 @@ def test_each_operation_on_every_pair_of_special_values(arch, dtype):
         assert_same_bits(packet.kernel(function, arch=arch)(a), function(a))
 
 
+def joined_forms(a, b, c):
+    """Every pair of operations, and every choice, that can become one instruction."""
+    for inner, outer in itertools.product(BINARY[:3], repeat=2):
+        for y, z in itertools.product([b, 0.3], [a, c, -1.7]):
+            for value in (inner(a, y), inner(y, a)):
+                yield from (outer(value, z), outer(z, value))
+    for y in (b, 0.5):
+        yield from (abs(a - y), abs(y - a))
+        for compare, other in itertools.product(COMPARISONS, [c, -0.0]):
+            yield from (np.where(compare(a, y), b, other), np.where(compare(y, a), other, -b))
+
+
+@every_arch
+@both_dtypes
+def test_joined_instructions_on_special_values(arch, dtype):
+    arrays = np.array(list(itertools.product(SPECIAL, repeat=3)), dtype).T.copy()
+    for index, expected in enumerate(joined_forms(*arrays)):
+        kernel = packet.kernel(
+            lambda *values, n=index: next(itertools.islice(joined_forms(*values), n, None)),
+            arch=arch,
+        )
+        assert_same_bits(kernel(*arrays), expected, any_nan=True)
+
+
 @every_arch
 def test_a_product_is_rounded_before_it_is_added(arch):
     x = np.full(64, 1 + 2**-12, np.float32)
