@@ -85,7 +85,7 @@ def test_profilers_can_find_the_file_behind_a_librarys_code(lib):
     mappings = [
         line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines()
     ]
-    assert bytes(lib.path) in [each[-1] for each in mappings if b"x" in each[1]]
+    assert bytes(lib.path.resolve()) in [each[-1] for each in mappings if b"x" in each[1]]
 
 
 def test_files_that_are_no_library(library_path, tmp_path):
