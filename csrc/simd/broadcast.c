@@ -67,7 +67,7 @@ static bool walk_blocks(const MXShimOperands *self, size_t start, size_t size,
     offsets[i] = bytes;
     bytes += (lengths[i] * item_size + MXSHIM_REPEAT_OVERRUN + 63) / 64 * 64;
   }
-  _Alignas(64) char room[16384];
+  _Alignas(64) char room[4096];
   char *memory = bytes <= sizeof room ? room : aligned_alloc(64, bytes);
   if (!memory) return false;
   for (uint32_t left = self->cyclic; left; left &= left - 1) {
