@@ -70,6 +70,22 @@ def test_a_repeat_is_found_at_every_place_but_the_start_of_a_row(dtype):
         indices[at] += 1
 
 
+@pytest.mark.parametrize("dtype", ["int64", "int32"])
+@pytest.mark.parametrize("starts", [[], [0], [0, 0, 0], [-1], [1], [-1, 0, 1]])
+def test_threads_miss_nothing_where_their_spans_meet(dtype, starts):
+    size, edge = 2**18 + 5, 3 * 2**14
+    indptr = np.array([0, *(edge + each for each in starts), size], dtype)
+    indices, shape = np.arange(size, dtype=dtype), (len(indptr) - 1, size)
+    assert np.array_equal(check_sparse(np.empty(size), indices, indptr, shape)[2][1], indices)
+    for at in (edge - 1, edge, edge + 1, size - 1):
+        indices[at] -= 1
+        wanted = lib.MXSHIM_OK if at in indptr else lib.MXSHIM_UNORDERED
+        assert statuses(indices, indptr, shape) == {wanted}, at
+        indices[at] = size
+        assert statuses(indices, indptr, shape) == {lib.MXSHIM_INDEX_OUT_OF_RANGE}, at
+        indices[at] = at
+
+
 @pytest.mark.parametrize("excess", [2**31, 2**32, 2**62, -(2**32), -(2**63)])
 def test_an_index_s_high_bits_count(excess):
     for at in range(100):

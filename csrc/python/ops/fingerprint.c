@@ -2,15 +2,10 @@
  * only: any one changed word is certain to show, and more than one all but certain. */
 #include "python/ops/ops.h"
 
-#include <sched.h>
-#include <stdatomic.h>
-
-#include "simd/pool.h"
+#include "simd/spans.h"
 
 typedef uint64_t Words __attribute__((vector_size(32)));
 enum { LANES = 8, BLOCK = LANES * sizeof(Words), WORTH_RELEASING_GIL = 1 << 16 };
-/* Threads take chunks in any order. More threads than this would only wait for memory. */
-enum { CHUNK = 1 << 17, CHUNKS_FOR_A_THREAD = 4, MOST_THREADS = 4 };
 
 #define INLINE __attribute__((always_inline)) inline
 
@@ -59,22 +54,13 @@ static uint64_t hash_chunk(uint64_t hash, const char *bytes, size_t size) {
 typedef struct {
   const char *bytes;
   size_t size;
-  atomic_size_t taken;
   _Atomic uint64_t sum;
 } Job;
 
-static void hash_chunks(void *context, int Py_UNUSED(worker)) {
+/* Spans come in any order, so each one's hash depends on its place, and they are added. */
+static void hash_span(void *context, size_t begin, size_t end) {
   Job *job = context;
-  for (size_t at; (at = atomic_fetch_add(&job->taken, CHUNK)) < job->size;) {
-    job->sum += hash_chunk(at, job->bytes + at, Py_MIN(job->size - at, CHUNK));
-  }
-}
-
-static int threads_for(size_t size) {
-  const int wanted = Py_MIN(size / (CHUNK * CHUNKS_FOR_A_THREAD), MOST_THREADS);
-  cpu_set_t cpus;
-  if (wanted < 2 || sched_getaffinity(0, sizeof cpus, &cpus)) return 1;
-  return Py_MIN(wanted, CPU_COUNT(&cpus));
+  job->sum += hash_chunk(begin, job->bytes + begin, end - begin);
 }
 
 PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *const *arrays, Py_ssize_t count) {
@@ -88,7 +74,7 @@ PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *const *arrays, Py_s
       continue;
     }
     Py_BEGIN_ALLOW_THREADS
-    mxshim_share_work(hash_chunks, &job, threads_for(job.size));
+    mxshim_share_spans(hash_span, &job, job.size, 1);
     Py_END_ALLOW_THREADS
     hash = mix(hash, job.sum);
   }

@@ -1,6 +1,7 @@
 /* Widening and checking a sparse tensor's indices in one pass, where NumPy would take six. */
 #include "mxshim/packet.h"
 #include "python/ops/sparse.h"
+#include "simd/spans.h"
 
 /* A block stays in the L1 cache while the rows that start in it are looked at. */
 enum { BLOCK = 2048, LINE_BYTES = 64 };
@@ -12,17 +13,22 @@ typedef struct {
   const Indices *indptr; /* If this is not NULL, the first index of a row is no fall. */
   int64_t last;          /* the greatest value allowed */
   int32_t least_rise;    /* A smaller step from one value to the next is a fall. */
+  int arch;
   bool counts_falls;
   bool is_outside; /* whether a value is out of range */
   uint64_t falls;  /* This is right only if no value is out of range. */
 } Scan;
 
-static int64_t scan_plain(Scan *scan, int64_t at, int64_t end) {
+static inline int64_t value_at(const Indices *of, int64_t at) {
+  return of->narrow ? of->narrow[at] : of->values[at];
+}
+
+static int64_t scan_plain(Scan *scan, int64_t at, int64_t end, bool starts_row) {
   const Scan start = *scan;
-  uint64_t earlier = at ? start.of.values[at - 1] : -start.least_rise, falls = 0;
+  uint64_t earlier = starts_row ? -start.least_rise : value_at(&start.of, at - 1), falls = 0;
   bool is_outside = false;
   for (; at < end; at++) {
-    const int64_t value = start.of.narrow ? start.of.narrow[at] : start.of.values[at];
+    const int64_t value = value_at(&start.of, at);
     is_outside |= (value < 0) | (value > start.last);
     falls += earlier + start.least_rise > (uint64_t)value;
     if (start.of.narrow) start.of.values[at] = value;
@@ -62,8 +68,7 @@ static int64_t scan_plain(Scan *scan, int64_t at, int64_t end) {
 #endif
 
 #define SCAN_OF(arch, ...) scan_##arch,
-static int64_t (*const scans[])(Scan *, int64_t, int64_t) = {scan_plain,
-                                                             MXSHIM_SIMD_ARCHS(SCAN_OF)};
+static int64_t (*const scans[])(Scan *, int64_t, int64_t) = {NULL, MXSHIM_SIMD_ARCHS(SCAN_OF)};
 
 /* An empty row has no first index. Such rows follow no pattern, so signs do the comparing. */
 static inline uint64_t starts_with_fall(const int64_t *indices, const int64_t *offset) {
@@ -86,19 +91,47 @@ static int64_t discount_rows(Scan *scan, int64_t row, int64_t end) {
   return row;
 }
 
-static void scan_all(Scan *scan, int arch) {
-  const int64_t size = scan->of.size;
-  if (!size) return;
-  if (scan->last < 0 || scan->last >= INT32_MAX) arch = 0; /* Vectors compare int32. */
-  int64_t row = 0;
-  while (scan->indptr && !scan->indptr->values[row]) row++; /* These rows follow no index. */
-  const int64_t line = 1 + -(uintptr_t)(scan->of.values + 1) % LINE_BYTES / sizeof(int64_t);
-  int64_t at = scan_plain(scan, 0, Py_MIN(line, size));
+static int64_t first_row_after(const Indices *indptr, int64_t at) {
+  int64_t low = 0, high = indptr->size - 1;
+  while (low < high) {
+    const int64_t middle = low + (high - low) / 2;
+    if (indptr->values[middle] > at) high = middle;
+    else low = middle + 1;
+  }
+  return low;
+}
+
+typedef struct {
+  const Scan *start;
+  _Atomic bool is_outside;
+  _Atomic uint64_t falls;
+} Totals;
+
+/* A span reads no widened value outside itself, as another thread may not have written that yet. */
+static void scan_span(void *context, size_t begin, size_t stop) {
+  Totals *totals = context;
+  Scan scan = *totals->start;
+  const int64_t first = begin, size = stop;
+  int64_t row = scan.indptr ? first_row_after(scan.indptr, first) : 0;
+  const bool starts_row = !first || (row && scan.indptr->values[row - 1] == first);
+  const uintptr_t second = (uintptr_t)(scan.of.values + first + 1);
+  const int64_t line = first + 1 + -second % LINE_BYTES / sizeof(int64_t);
+  int64_t at = scan_plain(&scan, first, Py_MIN(line, size), starts_row);
   do {
     const int64_t end = Py_MIN(at + BLOCK, size);
-    if ((at = scans[arch](scan, at, end)) < end) at = scan_plain(scan, at, end);
-    if (scan->indptr) row = discount_rows(scan, row, end);
+    if (scan.arch) at = scans[scan.arch](&scan, at, end);
+    if (at < end) at = scan_plain(&scan, at, end, false);
+    if (scan.indptr) row = discount_rows(&scan, row, end);
   } while (at < size);
+  if (scan.is_outside) totals->is_outside = true;
+  if (scan.falls) totals->falls += scan.falls;
+}
+
+static void scan_all(Scan *scan, int arch) {
+  scan->arch = scan->last < 0 || scan->last >= INT32_MAX ? 0 : arch; /* Vectors compare int32. */
+  Totals totals = {.start = scan};
+  mxshim_share_spans(scan_span, &totals, scan->of.size, sizeof(int64_t));
+  scan->is_outside = totals.is_outside, scan->falls = totals.falls;
 }
 
 static bool is_indptr(Indices indptr, int64_t size, int arch) {

@@ -1,5 +1,6 @@
 /* The sparse outputs of one call, which its kernel allocates as it runs. */
 #include "python/ops/sparse.h"
+#include "simd/spans.h"
 
 typedef struct SparseOutput {
   PyObject *blank;      /* a tuple of the fields below */
@@ -73,7 +74,7 @@ static void zero_all(const Unzeroed *unzeroed) {
   PyThreadState *thread = is_long ? PyEval_SaveThread() : NULL;
   for (size_t i = 0; i < unzeroed->count; i++) {
     PyArrayObject *array = unzeroed->arrays[i];
-    memset(PyArray_DATA(array), 0, PyArray_NBYTES(array));
+    mxshim_share_zeroing(PyArray_DATA(array), PyArray_NBYTES(array));
   }
   if (thread) PyEval_RestoreThread(thread);
 }
