@@ -318,6 +318,8 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.usefixtures("collections_on_request")
 @pytest.mark.filterwarnings("ignore:.*fork")
+# Hypothesis asks the collector who holds its own generator, and a frozen holder is not listed.
+@pytest.mark.filterwarnings("ignore:It looks like `register_random`")
 @pytest.mark.parametrize("forks", [False, True], ids=["one process", "with fork"])
 def test_results_and_live_counts_follow_the_model(libraries, forks):
     c, seen = SimpleNamespace(**packed.load(libraries["functions"])), Counter()
