@@ -53,6 +53,7 @@ class Adapter:
     alignment: int
     adopt: Any
     check_result: Any
+    reads_all: Any
     wrote: Any
     is_lazy: Any
     is_tracked: Any

@@ -51,6 +51,7 @@ class Adapter(_fastcall.Adapter):
     wrote(array): tells the library that it was changed in place.
     is_lazy(array), is_tracked(array), is_tracking(): after `use_exchange_table`, C reads an array
         by itself unless the first is true, or both of the others are.
+    reads_all: an observer, as a binding has. While it is true, a plain call leaves all to `read`.
     is_casting(): while it is true, a wrapper leaves a call with a float16 array to Python.
     is_sparse: C reads CSR and RowSparse by itself, unless they need sorting or have a fault.
     """

@@ -37,6 +37,7 @@ class Torch(GpuAdapter):
             lambda: in_jit_trace() or in_transform(),
         )
         self.is_casting = private.in_autocast
+        self.reads_all = (private.forward_ad_variables, private.DUAL_LEVEL, -1)
         self._is_zero, self._has_dispatch = private.is_zero_tensor, private.has_python_dispatch
         self._empty = private.empty_on_gpu
         has_cuda = torch.backends.cuda.is_built()
@@ -76,6 +77,10 @@ class Torch(GpuAdapter):
                 "requires grad, and a plain call would cut it off; call the operator through "
                 "mxshim.torch.wrap, or .detach() the tensor"
             )
+        if self.has_tangent(value):
+            raise TypeError(
+                "has a forward-mode tangent, which MXNet operators cannot carry; pass its primal"
+            )
         try:
             if type(value) not in self._plain_types and self._has_dispatch(value):
                 raise RuntimeError(f"it is a {type(value).__name__}")
@@ -87,6 +92,11 @@ class Torch(GpuAdapter):
         except RuntimeError as error:
             raise TypeError(f"has no memory that a kernel could use: {error}") from None
         return value
+
+    def has_tangent(self, value: Any) -> bool:
+        variables, level, off = self.reads_all
+        unpack = self._torch.autograd.forward_ad.unpack_dual
+        return bool(variables[level] != off) and unpack(value).tangent is not None
 
     def view(self, value: Any) -> Array:
         # PyTorch never again resizes a storage that NumPy has seen, so `read` does not use this.

@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.func import debug_unwrap
 
 from mxshim._fastcall import Binding, Plan
@@ -34,8 +33,6 @@ from mxshim.torch.checkpoints import repeatable
 
 # Each is true while a tracer or a mode is watching PyTorch's calls.
 _TRACERS = (count_modes, in_jit_trace)
-# These are the values that say that forward mode and the profiler are off.
-_VARIABLES = ((forward_ad_variables, DUAL_LEVEL, -1), (profiler_variables, IS_PROFILING, False))
 _KEEP_NOTHING, _KEEP_OPERANDS = lib.MXSHIM_KEEP_NOTHING, lib.MXSHIM_KEEP_OPERANDS
 
 
@@ -51,7 +48,7 @@ class Eager(Binding):
     ) -> Any:
         adapter = torch_adapter()
         observers: tuple[Any, ...] = (count_modes, in_backward, adapter.in_trace_or_transform)
-        observers += _VARIABLES
+        observers += (adapter.reads_all, (profiler_variables, IS_PROFILING, False))
         # C already leaves half-precision inputs to Python under autocast, but not float32 ones.
         if cast not in (None, torch.float32):
             observers += (in_autocast,)
@@ -119,6 +116,8 @@ def are_real(name: str, inputs: tuple[Any, ...]) -> bool:
                 f"{name}: input {index} must be a tensor, not {type(value).__name__}; "
                 "attributes go by keyword"
             )
+        if isinstance(value, Tensor) and value.is_nested:
+            raise TypeError(f"{name}: input {index} is a nested tensor; give it a dense one")
         real = (
             real
             and isinstance(value, Tensor)
@@ -140,7 +139,7 @@ def profiled(name: str) -> Any:
 
 def refuse_tangents(name: str, inputs: Sequence[Any]) -> None:
     for value in inputs if forward_ad_variables[DUAL_LEVEL] >= 0 else ():
-        if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+        if isinstance(value, Tensor) and torch_adapter().has_tangent(value):
             raise OpError(f"{name} has no forward-mode derivative: MXNet operators give none")
 
 
@@ -172,6 +171,8 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         tensors = (*map(Tensor.contiguous, gradients), *ctx.saved_tensors)
         plan, state = ctx.plan, ctx.state
+        if forward_ad_variables[DUAL_LEVEL] >= 0:
+            refuse_tangents(plan.registration.name, gradients)
         if torch.is_grad_enabled():
             result = named(_Backward, f"{plan.registration.name}Backward").apply(
                 plan, state, *tensors

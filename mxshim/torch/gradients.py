@@ -108,6 +108,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         facts = ctx.facts
+        refuse_tangents(facts.name, gradients)
         keeps = facts.overload is library.keeping_forward
         overload = library.keeping_backward if keeps else library.backward
         found = call(overload, [*gradients[: facts.num_outputs], *ctx.saved_tensors], *facts.texts)

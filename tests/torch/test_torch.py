@@ -265,6 +265,27 @@ def test_higher_and_forward_derivatives_are_errors(lib):
             f(torch.autograd.forward_ad.make_dual(BASE, BASE))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:`torch.jit.")
+def test_no_call_drops_a_tangent(lib):
+    x, f, ones = leaf(3), wrap(lib.scale, factor=2), torch.ones(3)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(torch.ones(3), ones)
+        with pytest.raises(mxshim.OpError, match="scale has no forward-mode derivative"):
+            torch.autograd.grad(f(x), x, dual)
+        for call in (lambda: lib.add(ones, dual), lambda: lib.add(ones, ones, out=dual)):
+            with pytest.raises(TypeError, match="has a forward-mode tangent"):
+                call()
+        assert lib.add(ones, ones).eq(2).all() and torch.autograd.grad(f(x), x, ones)[0].eq(2).all()
+    with pytest.raises(mxshim.OpError, match="scale has no forward-mode derivative"):
+        torch.func.jvp(torch.func.vjp(f, ones)[1], (ones,), (ones,))
+
+
+def test_a_jagged_tensor_is_named(lib):
+    jagged = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged)
+    with pytest.raises(TypeError, match="input 0 is a nested tensor"):
+        wrap(lib.scale, factor=2)(jagged)
+
+
 def test_changes_after_the_forward_are_noticed(lib):
     x, buffer = leaf(3), torch.ones(3)
     y = x * buffer

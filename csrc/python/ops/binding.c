@@ -12,8 +12,7 @@ typedef struct {
   PyObject *state; /* these two are NULL if it has no state */
   Plan *creator;
   /* A framework's wrapper has these two. Its results are the adapter's, and it leaves a call to
-   * `self._detour` while any observer is true, or unless the inputs are all plain and untracked.
-   * An observer is a function, or a (dict, key, value) that is true unless the dict has that. */
+   * `self._detour` while any observer is true, or unless the inputs are all plain and untracked. */
   Adapter *adapter;
   PyObject *observers;
   char any_order; /* its state's backward is right after later forwards too */
@@ -103,14 +102,6 @@ static inline PyObject *call_binding(Binding *self, int keep, enum Need need, Py
   Py_XDECREF(outputs);
   if (holder) attrs_done(latest, holder);
   return result;
-}
-
-static inline int is_observing(PyObject *observer) {
-  if (!PyTuple_CheckExact(observer)) return holds(observer, NULL);
-  PyObject *const *fields = PySequence_Fast_ITEMS(observer);
-  /* The result is only compared, so another thread may replace it meanwhile. */
-  PyObject *value = PyDict_GetItemWithError(fields[0], fields[1]);
-  return value || !PyErr_Occurred() ? value != fields[2] : -1;
 }
 
 /* All that is not marked NOINLINE becomes one function, which spares a small call six frames. */

@@ -94,8 +94,12 @@ NOINLINE static enum Read read_other(Call *call, Operand *operand, enum Need nee
     if (need == NEEDS_PLAIN) return READ_UNUSUAL;
     return refuse(call, MXSHIM_TWO_LIBRARIES, index, 0);
   }
-  if (adapter->adopt) call->adapter = adapter;
-  const enum Read read = read_plain_tensor(operand, need);
+  if (adapter->adopt && !call->adapter) {
+    const int reads_all = is_observing(adapter->reads_all);
+    if (reads_all < 0) return READ_FAILED;
+    call->adapter = adapter, call->python_reads = reads_all;
+  }
+  const enum Read read = call->python_reads ? READ_UNUSUAL : read_plain_tensor(operand, need);
   if (read == READ_DONE || read == READ_FAILED || need == NEEDS_PLAIN) return read;
   if (!take_reading(operand, reading_of(operand, need))) {
     return refuse_with_exception(call, MXSHIM_UNREADABLE, index);
@@ -183,7 +187,7 @@ PyTypeObject AdapterType = {
     .tp_methods = (PyMethodDef[]){{"use_exchange_table", exchange_use, METH_O, NULL}, {0}},
     .tp_members = (PyMemberDef[]){
         HOOK(is_lazy), HOOK(is_tracked), HOOK(is_tracking), HOOK(is_casting), HOOK(wrote),
-        HOOK(adopt), HOOK(check_result),
+        HOOK(reads_all), HOOK(adopt), HOOK(check_result),
         {"alignment", T_PYSSIZET, offsetof(Adapter, alignment), 0, NULL},
         {"is_sparse", T_BOOL, offsetof(Adapter, is_sparse), 0, NULL}, {0},
     },

@@ -22,10 +22,19 @@ typedef struct {
   const struct ExchangeTable *table;
   int (*describe)(PyObject *plain, DLTensor *result); /* the table's, or a quicker one */
   PyObject *plain_types, *is_lazy, *is_tracked, *is_tracking, *is_casting;
-  PyObject *wrote, *adopt, *check_result;
+  PyObject *reads_all, *wrote, *adopt, *check_result;
   Py_ssize_t alignment;
   char is_sparse;
 } Adapter;
+
+/* An observer is a function, or a (dict, key, value) that is true unless the dict has that. */
+static inline int is_observing(PyObject *observer) {
+  if (!observer || !PyTuple_CheckExact(observer)) return holds(observer, NULL);
+  PyObject *const *fields = PySequence_Fast_ITEMS(observer);
+  /* The result is only compared, so another thread may replace it meanwhile. */
+  PyObject *value = PyDict_GetItemWithError(fields[0], fields[1]);
+  return value || !PyErr_Occurred() ? value != fields[2] : -1;
+}
 
 enum {
   CONTIGUOUS = 1, /* in C order, native-endian, and aligned for its dtype */
@@ -67,7 +76,7 @@ typedef struct Call {
 
   Operand *operands; /* the inputs, then the outputs */
   int num_inputs, count, capacity;
-  bool has_out, is_backward, has_sparse, any_order;
+  bool has_out, is_backward, has_sparse, any_order, python_reads;
   Adapter *adapter; /* that of the results, or NULL for NumPy */
   int gpu;
 
@@ -87,7 +96,7 @@ static inline void call_start(Call *call, PyObject *registration, PyObject *attr
   call->sparse_outputs = NULL;
   call->keep = call->num_inputs = call->count = 0;
   call->has_out = call->is_backward = call->has_sparse = call->any_order = false;
-  call->adapter = NULL;
+  call->adapter = NULL, call->python_reads = false;
   call->registration = registration, call->attrs = attrs;
   call->operands = call->on_stack, call->capacity = OPERANDS_ON_STACK;
   call->gpu = MXSHIM_ANY_DEVICE;
