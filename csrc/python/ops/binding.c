@@ -122,9 +122,12 @@ __attribute__((flatten)) static PyObject *binding_call(PyObject *object, PyObjec
 NOINLINE static bool tell_of_record(PyObject *self, PyObject *definition, PyObject *record,
                                     int keep, PyObject *const *args, Py_ssize_t count) {
   PyObject *inputs = Py_IS_TYPE(self, &BindingType) ? Py_NewRef(Py_None) : tuple_of(args, count);
-  return inputs && succeeded(PyObject_CallMethod(
-                       definition, "recorded", "OOiN", PyTuple_GET_ITEM(record, 2),
-                       PyTuple_GET_ITEM(record, 3), keep == MXSHIM_KEEP_FOR_PULLBACK, inputs));
+  const bool ok = inputs && succeeded(PyObject_CallMethod(
+                                definition, "recorded", "OOiO", PyTuple_GET_ITEM(record, 2),
+                                PyTuple_GET_ITEM(record, 3), keep == MXSHIM_KEEP_FOR_PULLBACK,
+                                inputs));
+  Py_XDECREF(inputs);
+  return ok;
 }
 
 /* _run(keep, *inputs, **keywords): a call that takes no detour for its observers or its inputs. */

@@ -100,8 +100,10 @@ static bool begin_captured(Call *call) {
       Py_CLEAR(arrays);
     }
   }
-  return succeeded(
-      PyObject_CallMethod(call->plan->launcher, "_begin_captured", "ON", call->stream, arrays));
+  const bool ok = arrays && succeeded(PyObject_CallMethod(call->plan->launcher, "_begin_captured",
+                                                          "OO", call->stream, arrays));
+  Py_XDECREF(arrays);
+  return ok;
 }
 
 /* Even a kernel that failed may have queued work. */

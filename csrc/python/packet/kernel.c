@@ -119,10 +119,12 @@ static int memo_fits(PyObject *memo, const Call *call, PyObject *names) {
 
 NOINLINE static PyObject *new_memo(PyObject *self, const Call *call, PyObject *names) {
   const Form *form = &call->form;
+  PyObject *kinds = kernel_kinds(NULL, call->values, form->num_arguments);
+  if (!kinds) return NULL;
   PyObject *compiled = PyObject_CallMethod(
-      self, "_compiled", "OKLiN", names, (unsigned long long)form->scalar_bits,
-      (long long)form->axes_bits, form->item_size,
-      kernel_kinds(NULL, call->values, form->num_arguments));
+      self, "_compiled", "OKLiO", names, (unsigned long long)form->scalar_bits,
+      (long long)form->axes_bits, form->item_size, kinds);
+  Py_DECREF(kinds);
   if (!compiled) return NULL;
   PyObject *memo = Py_BuildValue(
       "OOOOy#", PyTuple_GET_ITEM(compiled, PROGRAM), PyTuple_GET_ITEM(compiled, WATCHES),

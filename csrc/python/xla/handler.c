@@ -84,7 +84,10 @@ static bool take_plan(Site *site, PyObject *bound) {
 
 static PyObject *find_plan(const XlaCallFrame *frame, Site *site) {
   PyObject *operands = specs_of(&frame->args), *results = operands ? specs_of(&frame->rets) : NULL;
-  PyObject *bound = PyObject_CallMethod(site->python, "bind", "NN", operands, results);
+  PyObject *bound =
+      results ? PyObject_CallMethod(site->python, "bind", "OO", operands, results) : NULL;
+  Py_XDECREF(operands);
+  Py_XDECREF(results);
   if (!bound || PyBytes_Check(bound)) return bound;
   LOCKED(site->python) {
     if (!site->plan && !take_plan(site, bound)) Py_CLEAR(bound); /* Another run may have won. */
