@@ -41,6 +41,9 @@ CFFI_HEADERS = [
 GCC_FLAGS = ["-flto", "-flto-partition=one", "-fno-tree-loop-distribute-patterns"]
 # Some Pythons of conda-forge's ask for fat objects, with which all is compiled twice.
 GCC_FLAGS += ["-fno-fat-lto-objects"]
+# GCC's search for common expressions gains nothing across computed gotos, and doubles this file's
+# time. Without link-time optimization, which it has no use for, a compiler cache can keep it.
+EVALUATOR, EVALUATOR_GCC_FLAGS = CSRC / "simd" / "evaluate.c", ["-fno-gcse", "-fno-lto"]
 STANDARDS = {".c": "-std=gnu11", ".cc": "-std=gnu++17"}
 FLAGS = ["-O2", "-fno-plt", "-fno-semantic-interposition", "-fexceptions", "-Wall", "-Wextra"]
 # Kernels must round exactly as NumPy does, whatever CFLAGS says.
@@ -102,6 +105,8 @@ class BuildExt(build_ext):
         objects = []
         for path in sorted(each for each in sources if each.suffix in STANDARDS):
             own = [STANDARDS[path.suffix], *self.flags, *flags]
+            if path == EVALUATOR and self.flags is not FLAGS:
+                own += EVALUATOR_GCC_FLAGS
             if path.is_relative_to(CSRC / "python"):
                 # Python's feature macros must come before every system header, or they clash.
                 own += ["-include", "pyconfig.h"]

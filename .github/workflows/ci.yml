@@ -25,3 +25,4 @@ jobs:
             3.14t
             3.15
       - run: .ci/run
+      - run: .ci/run exhaustive

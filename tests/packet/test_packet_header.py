@@ -43,7 +43,7 @@ def test_neon_under_emulation(tmp_path, language):
 @pytest.mark.cross
 def test_the_evaluator_compiles_to_neon():
     source = ROOT / "csrc" / "simd" / "evaluate.c"
-    command = ["aarch64-linux-gnu-gcc", *STRICT, f"-I{ROOT}/csrc", "-O2", "-S", "-o-", source]
+    command = ["aarch64-linux-gnu-gcc", *STRICT, f"-I{ROOT}/csrc", "-O1", "-S", "-o-", source]
     assert "fsqrt\tv" in subprocess.check_output(command, text=True)
 
 
