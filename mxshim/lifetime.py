@@ -34,6 +34,7 @@ def _close_all() -> None:
 def _shut_down() -> None:
     try:
         _close_all()
+        lib.mxshim_close_late_instances()
     finally:
         lib.mxshim_gate_shut()
 

@@ -1,5 +1,8 @@
 /* The entry points of ABI 11, which make this module an operator library like any other. */
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "core/gate.h"
 #include "provider/provider.h"
@@ -94,22 +97,46 @@ static void destroy_kernel(void *kernel) {
   if (open) server->destroy(kernel);
 }
 
-EXPORT int _opCallCreateOpState(ATTRS, const char *device, int device_id, unsigned **in_shapes,
-                                int *in_ndims, int num_inputs, const int *in_dtypes,
-                                void **result) {
-  REQUIRE_PYTHON();
-  void *kernel = server->create(REQUEST);
-  if (!kernel) return 0;
+static atomic_int num_creating;
+static atomic_bool is_exiting;
+
+static void *create_state(const MXShimRequest *request) {
+  void *kernel = server->create(request);
+  if (!kernel) return NULL;
   MXShimProvidedState *state = calloc(1, sizeof *state);
   if (state) state->owner = mxshim_owner_of_kind(MXSHIM_KIND_PYTHON_STATE, kernel, destroy_kernel);
   if (!state || !state->owner) {
     free(state);
     server->destroy(kernel);
-    return !mxshim_fail(MXSHIM_NO_MEMORY, NULL);
+    return mxshim_fail(MXSHIM_NO_MEMORY, NULL), NULL;
   }
   state->head[9] = 1;
-  *result = state;
-  return 1;
+  return state;
+}
+
+EXPORT int _opCallCreateOpState(ATTRS, const char *device, int device_id, unsigned **in_shapes,
+                                int *in_ndims, int num_inputs, const int *in_dtypes,
+                                void **result) {
+  REQUIRE_PYTHON();
+  num_creating++; /* first, so that mxshim_close_late_instances either sees this or is seen */
+  void *state = is_exiting ? (mxshim_fail(MXSHIM_PYTHON_GONE, NULL), NULL) : create_state(REQUEST);
+  num_creating--;
+  if (state) *result = state;
+  return state != NULL;
+}
+
+void mxshim_close_late_instances(void) {
+  is_exiting = true;
+  for (int ms = 0; ms < 1000 * MXSHIM_TIMEOUT_SECONDS; ms++, usleep(1000)) {
+    if (num_creating <= 0 && !mxshim_live_count(MXSHIM_KIND_PYTHON_STATE)) return;
+    mxshim_close_all();
+  }
+}
+
+static void forget_other_threads(void) { num_creating = 0; }
+
+__attribute__((constructor)) static void handle_forks(void) {
+  pthread_atfork(NULL, NULL, forget_other_threads);
 }
 
 EXPORT void _opCallDestroyOpState(void *state) {

@@ -18,6 +18,8 @@ void *malloc(size_t size);
 
 /* `address` is that of the vectorcall module's MXShimServer. */
 void mxshim_provide(uintptr_t address);
+/* Refuses new instances, and destroys those that other threads made while the rest were closing. */
+void mxshim_close_late_instances(void);
 /* end cdef */
 
 typedef struct {

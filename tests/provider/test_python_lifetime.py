@@ -227,6 +227,31 @@ def test_exit_while_a_c_thread_is_stuck_in_an_operator(hosted):
     assert lines == [*LATE, "survived"]
 
 
+def test_an_instance_that_a_daemon_thread_is_making_at_exit_is_destroyed():
+    code = """
+        import time, mxshim
+        began, exiting = threading.Event(), threading.Event()
+        @mxshim.register
+        class op(mxshim.StatefulOp):
+            def __init__(self, tag: str):
+                self.tag = tag
+                if tag == "late":
+                    began.set(), exiting.wait(), time.sleep(0.05)
+            def forward(self, inputs, outputs): ...
+            def destroy(self):
+                print(self.tag), exiting.set()
+        def call():
+            try:
+                op([1], tag="late")
+            except (mxshim.OpError, ValueError):
+                pass
+        early = op.create_state(tag="early")
+        threading.Thread(target=call, daemon=True).start()
+        began.wait()
+    """
+    assert run_python(code).stdout.split() == ["early", "late"]
+
+
 def test_states_alive_at_exit_are_destroyed_while_python_is_whole():
     code = """
         import atexit
