@@ -172,6 +172,10 @@ class Kernel(_fastcall.Kernel):
             if type(value) is not np.ndarray:
                 if is_masked(value):
                     raise TypeError(f"{self.__name__} would ignore a mask: pass x.filled()")
+                if isinstance(value, np.matrix):
+                    raise TypeError(
+                        f"{self.__name__} would multiply a matrix by elements: pass np.asarray(x)"
+                    )
                 arrays[index] = np.asarray(value)
                 if isinstance(value, list | tuple | range) and arrays[index].dtype.kind in "biuf":
                     lists.append(index)

@@ -143,7 +143,7 @@ class _Search:
         ):
             raise _Unwatchable
         self.names |= names | (global_names & _PROBES)
-        for name in global_names & space.keys():
+        for name in filter(space.__contains__, global_names):
             if space[name] is np:  # Most kernels read no other global, and so check nothing.
                 self._pending.append(np)
             else:
@@ -159,7 +159,8 @@ class _Search:
         ]
         is_class = isinstance(value, type)
         owners = classes if is_class or not hasattr(value, "__dict__") else [value, *classes]
-        present = {name for owner in owners for name in vars(owner)}
+        # Another thread may add or remove an attribute, and a copy is made in one step.
+        present = {name for owner in owners for name in vars(owner).copy()}
         is_probed = not _PROBES.isdisjoint(self.names | present)
         for name in self.names if is_probed else self.names & present:
             for owner in owners:  # Setting it on one that lacks it would hide the others.
@@ -175,7 +176,7 @@ class _Search:
         for cls in classes:
             self._pending += [
                 method
-                for name, method in vars(cls).items()
+                for name, method in vars(cls).copy().items()
                 if name.startswith("__") and isinstance(method, types.FunctionType)
                 if is_class or name not in _BOOKKEEPING
             ]
@@ -207,7 +208,7 @@ def _hides_state(cls: type) -> bool:
     return not cls.__flags__ & _HEAP_TYPE or any(
         isinstance(each, types.WrapperDescriptorType | types.MethodDescriptorType)
         and each.__objclass__ is cls
-        for each in vars(cls).values()
+        for each in vars(cls).copy().values()
     )
 
 

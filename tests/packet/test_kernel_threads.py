@@ -1,6 +1,7 @@
 """One kernel, called from many threads. These matter most on a build with no GIL."""
 
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -72,6 +73,24 @@ def test_a_change_by_another_thread_during_a_trace_is_not_lost():
     space = {"rate": Rate(2)}
     kernel = packet.kernel(eval("lambda x: x * rate", space))
     assert [kernel(np.ones(1))[0] for _ in range(2)] == [2, 3]
+
+
+def test_other_attributes_may_come_and_go_during_a_trace():
+    server = types.SimpleNamespace(scale=2.0, **{f"field_{i}": i for i in range(200)})
+    done = threading.Event()
+
+    def toggle():
+        while not done.is_set():
+            server.busy = True
+            del server.busy
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(toggle)
+        try:
+            for _ in range(30):
+                assert packet.kernel(lambda x: x * server.scale)(np.ones(1)) == 2
+        finally:
+            done.set()
 
 
 def test_the_first_calls_of_a_process_at_once():

@@ -358,6 +358,7 @@ MISTAKES = [
     (assigning, [X], TypeError, "pass out=x"),
     (abs, [X.astype("i4")], TypeError, r"dtype int32.*astype"),
     (abs, [np.ma.array(X)], TypeError, "ignore a mask"),
+    (abs, [np.ones((2, 2)).view(np.matrix)], TypeError, "a matrix by elements"),
     (abs, [1.0], TypeError, "needs an array"),
     (np.add, [X, X.astype("f8")], TypeError, "both float32 and float64"),
     (np.add, [X, X[:2]], ValueError, r"\(3,\), \(2,\) do not broadcast"),
