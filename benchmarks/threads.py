@@ -10,6 +10,7 @@ import mxshim
 
 SECTION = "threads"  # of docs/performance.md
 SETUP = """
+import os
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import mxshim
@@ -27,10 +28,14 @@ class stateful(mxshim.StatefulOp):
         np.add(inputs[0], inputs[1], out=outputs[0])
 
 kernel, closure = packet.kernel(lambda a, b: a + b), packed.Function(lambda value: value)
-pool = ThreadPoolExecutor(2)
+# A round is so short that the scheduler might otherwise leave both threads on one CPU.
+pools = [
+    ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, {cpu}))
+    for cpu in sorted(os.sched_getaffinity(0))[:2]
+]
 
 def on_threads(count, work, times):
-    for each in [pool.submit(work, times // count) for _ in range(count)]:
+    for each in [pool.submit(work, times // count) for pool in pools[:count]]:
         each.result()
 """
 # Each thread has its own arrays and states, and all share the operators.
