@@ -167,17 +167,23 @@ CASES = [
 ]
 
 
+def contestants(function, loop, threads):
+    return {
+        "function": function,
+        "kernel": packet.kernel(function, threads=threads),
+        "loop": jitted(loop, False),
+        "parallel_loop": jitted(loop, True),
+        "empty": np.empty,
+    }
+
+
 def time_case(case, data, threads):
     function, loop, arguments, num_outputs, numexpr_statements = case
     numexpr.set_num_threads(threads)
     bench = Bench(
         **data,
         **NUMEXPR,
-        function=function,
-        kernel=packet.kernel(function, threads=threads),
-        loop=jitted(loop, False),
-        parallel_loop=jitted(loop, True),
-        empty=np.empty,
+        **contestants(function, loop, threads),
         size=len(data["x"]),
         f32=np.dtype(F),
     )
@@ -212,11 +218,7 @@ def time_variant(function, loop, title, arguments, threads, allocates=True):
     bench = Bench(
         **names,
         **outputs,
-        function=function,
-        kernel=packet.kernel(function, threads=threads),
-        loop=jitted(loop, False),
-        parallel_loop=jitted(loop, True),
-        empty=np.empty,
+        **contestants(function, loop, threads),
         shape=results[0].shape,
         dtype=results[0].dtype,
     )
