@@ -1,3 +1,8 @@
+/* Optimizing the interpreters takes minutes once a sanitizer has instrumented them. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#pragma GCC optimize("O0")
+#endif
+
 #include "simd/evaluate.h"
 
 #include <stdlib.h>
