@@ -111,19 +111,18 @@ def are_real(name: str, inputs: tuple[Any, ...]) -> bool:
     """Whether they are tensors with memory, and not a tracer's or a transform's stand-ins."""
     real = True
     for index, value in enumerate(inputs):
-        if not isinstance(value, Tensor | torch.fx.Proxy):
+        if isinstance(value, Tensor):
+            if value.is_nested:
+                raise TypeError(f"{name}: input {index} is a nested tensor; give it a dense one")
+            real = real and not (has_python_dispatch(value) or value.is_meta)
+            real = real and debug_unwrap(value, recurse=False) is value
+        elif isinstance(value, torch.fx.Proxy):
+            real = False
+        else:
             raise TypeError(
                 f"{name}: input {index} must be a tensor, not {type(value).__name__}; "
                 "attributes go by keyword"
             )
-        if isinstance(value, Tensor) and value.is_nested:
-            raise TypeError(f"{name}: input {index} is a nested tensor; give it a dense one")
-        real = (
-            real
-            and isinstance(value, Tensor)
-            and not (has_python_dispatch(value) or value.is_meta)
-            and debug_unwrap(value, recurse=False) is value
-        )
     return real
 
 

@@ -40,6 +40,8 @@ def expected(op_text: str, attrs_text: str, inputs: Sequence[Tensor], may_guard:
     layouts = tuple([(x.dtype, tuple([_place(n, symbols) for n in x.shape])) for x in inputs])
     hints = tuple([_hint(each) for each in symbols])
     guesses = _guess(op_text, attrs_text, layouts, hints)
+    if not symbols:  # Each run would check every function that Dynamo traces below.
+        return [each[0] if each else _UNKNOWN for each in guesses]
     if may_guard and None in guesses and None not in hints:
         # The graph will serve only today's value of these, and others compile anew.
         fixed, guesses = _guess_with_some_fixed(op_text, attrs_text, layouts, hints)
