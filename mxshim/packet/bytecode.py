@@ -2,9 +2,10 @@
 
 import dis
 import functools
+import itertools
 import types
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 _STORES = {"STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"}
 _STORES |= {"DELETE_GLOBAL", "DELETE_ATTR", "DELETE_SUBSCR"}
@@ -19,7 +20,7 @@ class Summary(NamedTuple):
     modules: set[str]  # that it imports
     names: set[str]  # of attributes, and every string
     changes_state: bool  # as far as can be seen
-    tests_identity: bool  # against anything but None
+    tests_identity: bool  # against anything but None, or it compares a type
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,35 +53,40 @@ def summarize(code: types.CodeType) -> Summary:
         follows_none = "CONST" in opname and instruction.argrepr == "None"
     changes_state |= not _MUTATORS.isdisjoint(names | global_names)
     tests_identity |= not _IDENTITY_TESTS.isdisjoint(names | global_names)
+    tests_identity |= bool(tests_of_names(code))
     return Summary(global_names, modules, names, changes_state, tests_identity)
 
 
-def refuse_type_tests(
-    function: Callable[..., Any], positional: int, keywords: tuple[str, ...]
-) -> None:
-    """Refuse `type(argument) is ...` and the like, since `type` cannot be told what to answer."""
-    if isinstance(function, types.MethodType):
-        function, positional = function.__func__, positional + 1
-    if not isinstance(function, types.FunctionType):
-        return
-    code = function.__code__
-    if "type" not in summarize(code).global_names or "type" in function.__globals__:
-        return
-    arguments = {*code.co_varnames[: min(positional, code.co_argcount)], *keywords}
+@functools.lru_cache(maxsize=1024)
+def tests_of_names(code: types.CodeType) -> dict[int | None, list[tuple[str, ...]]]:
+    """Find, by line, each comparison of `type(a)`, as `(a,)`, and each `a is b`, as `(a, b)`."""
+    found: dict[int | None, list[tuple[str, ...]]] = {}
+    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
     listing = [each for each in dis.get_instructions(code) if each.opname != "PRECALL"]
-    for index, (called, loaded, call) in enumerate(
-        zip(listing, listing[1:], listing[2:], strict=False)
-    ):
-        if called.argval != "type" or not call.opname.startswith("CALL"):
-            continue
-        if not loaded.opname.startswith("LOAD") or loaded.argval not in arguments:
-            continue
-        # What comes next only loads the other side of a comparison, if there is one.
-        for each in listing[index + 3 :]:
-            if each.opname in _COMPARISONS:
-                raise TypeError(
-                    f"type({loaded.argval}) is always Packet inside a kernel: "
-                    f"write isinstance({loaded.argval}, ...)"
-                )
-            if not each.opname.startswith(("LOAD", "BUILD")) or each.argval == "Packet":
-                break
+    for index, each in enumerate(listing):
+        if each.opname == "IS_OP":
+            loads = [
+                name
+                for before in listing[max(index - 2, 0) : index]
+                for name in _loaded_names(before)
+            ]
+            if len(loads) >= 2 and None not in loads[-2:]:
+                found.setdefault(lines[each.offset], []).append(tuple(map(str, loads[-2:])))
+        elif index >= 2 and each.opname.startswith("CALL") and listing[index - 2].argval == "type":
+            # What comes next only loads the other side of a comparison, if there is one.
+            after = itertools.dropwhile(_is_operand, listing[index + 1 :])
+            name = _loaded_names(listing[index - 1])[-1]
+            if name and next(after).opname in _COMPARISONS:
+                found.setdefault(lines[each.offset], []).append((name,))
+    return found
+
+
+def _loaded_names(instruction: dis.Instruction) -> Sequence[str | None]:
+    if not instruction.opname.startswith(("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")):
+        return [None]
+    value = instruction.argval
+    return value if isinstance(value, tuple) else [value]
+
+
+def _is_operand(instruction: dis.Instruction) -> bool:
+    return instruction.opname.startswith(("LOAD", "BUILD")) and instruction.argval != "Packet"

@@ -1,10 +1,11 @@
 """Tracing a function, and then making of that a list of steps without duplicate or unused ones."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mxshim.packet.bytecode import refuse_type_tests
+from mxshim.packet.branches import refusing_blind_tests
 from mxshim.packet.tracing import Packet, argument, as_packet, is_several, tracing
 from mxshim.packet.watches import UNWATCHABLE, Watch, find_reach
 
@@ -65,7 +66,6 @@ class _Object:
 
 def trace(function: Callable[..., Any], kinds: Sequence[Kind], keywords: tuple[str, ...]) -> Trace:
     """Run `function` on a Packet for each of `kinds`, of which the last are passed by keyword."""
-    refuse_type_tests(function, len(kinds) - len(keywords), keywords)
     before = find_reach(function)
     traced = _run(function, kinds, keywords, before.tests_identity)
     after = before if before is UNWATCHABLE else find_reach(function)
@@ -88,7 +88,8 @@ def _run(
     named = dict(zip(keywords, values[positional:], strict=True))
     outer, tracing.saw_kinds = tracing.saw_kinds, for_is
     try:
-        returned = function(*values[:positional], **named)
+        with refusing_blind_tests(arguments) if for_is else contextlib.nullcontext():
+            returned = function(*values[:positional], **named)
     finally:
         saw_kinds, tracing.saw_kinds = tracing.saw_kinds, outer
     gives_tuple = is_several(returned)

@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+import sys
 
 import numpy as np
 import pytest
@@ -75,12 +76,18 @@ def test_numbers_of_one_class_and_tests_for_none_share_a_trace():
     assert traces == ["typed", "typed", "optional"]
 
 
+def has_type_float(y):
+    return type(y) is float
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda x, y: x if type(y) is float else -x,
         lambda x, y: x if type(y) == np.ndarray else -x,  # noqa: E721
         lambda x, y: x if type(y) in (int, float) else -x,
+        lambda x, y: x if has_type_float(y) else -x,
+        lambda x, y: x if has_type_float(2 * y) else unknown,  # noqa: F821
     ],
 )
 def test_a_test_of_type_is_refused(function):
@@ -88,5 +95,25 @@ def test_a_test_of_type_is_refused(function):
         packet.kernel(function)(X, 1.0)
 
 
-def test_the_type_of_a_default_can_be_tested():
+def test_identity_with_a_value_from_outside_is_refused():
+    half, tracer = 0.5, sys.gettrace()
+    for function, value in [
+        (lambda x, y: -x if y is Y else x, Y),
+        (lambda x, y: x * (half is y), half),
+    ]:
+        with pytest.raises(TypeError, match=r"`y is \w+` is never true .* pass both as arguments"):
+            packet.kernel(function)(X, value)
+    missing = object()
+    assert packet.kernel(lambda x, y=missing: x if y is missing else x * y)(X, 2)[0] == 2
+    assert sys.gettrace() is tracer
+
+
+def test_the_type_of_a_plain_value_can_be_tested():
+    def rebound(x, scale=2.0):
+        if type(scale) is float:
+            scale = scale * x
+        return scale
+
+    assert packet.kernel(rebound)(X)[0] == 2
+    assert packet.kernel(lambda x: 2 * x if has_type_float(1.0) else x)(X)[0] == 2
     assert packet.kernel(lambda x, y=2: x * y if type(y) is int else x)(X)[0] == 2
