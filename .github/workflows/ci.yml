@@ -11,7 +11,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 40
+    timeout-minutes: 60
     env:
       CPU_TORCH_INDEX: https://download.pytorch.org/whl/cpu
     steps:
@@ -25,4 +25,4 @@ jobs:
             3.14t
             3.15
       - run: .ci/run
-      - run: .ci/run exhaustive
+      - run: .ci/run exhaustive thread
