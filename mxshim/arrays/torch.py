@@ -119,7 +119,9 @@ class Torch(GpuAdapter):
     def record_stream(self, arrays: Sequence[Any], gpu: int) -> None:
         stream = self._torch.cuda.current_stream(gpu)
         for array in arrays:
-            if not self._is_zero(array):  # It has no memory, and would refuse.
+            # The kernel had copies of these. A zero tensor would refuse, and in PyTorch 2.16 a
+            # negated view would corrupt the heap.
+            if not (self._is_zero(array) or array.is_neg()):
                 array.record_stream(stream)
 
     def block(self, size: int, gpu: int) -> Any:
