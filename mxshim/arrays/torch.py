@@ -119,8 +119,8 @@ class Torch(GpuAdapter):
     def record_stream(self, arrays: Sequence[Any], gpu: int) -> None:
         stream = self._torch.cuda.current_stream(gpu)
         for array in arrays:
-            # The kernel had copies of these. A zero tensor would refuse, and in PyTorch 2.16 a
-            # negated view would corrupt the heap.
+            # The kernel had copies of these. A zero tensor would refuse, and a negated view
+            # corrupts PyTorch 2.16's heap, at least on the GPU simulator.
             if not (self._is_zero(array) or array.is_neg()):
                 array.record_stream(stream)
 
